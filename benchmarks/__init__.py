@@ -1,0 +1,1 @@
+"""Baselines and benchmark drivers. The product never imports these."""

@@ -1,0 +1,1 @@
+"""Batches to gradients and scores."""
