@@ -1,0 +1,19 @@
+"""Reading and writing video and audio. `av` and `decord` are imported on first use."""
+
+from datamodules.media.audio import read_audio
+from datamodules.media.decoders import DECODERS, DEFAULT_DECODER, open_video, probe
+from datamodules.media.encoding import Encoding, transcode, write_video
+from datamodules.media.video import Video, VideoInfo
+
+__all__ = [
+    "DECODERS",
+    "DEFAULT_DECODER",
+    "Encoding",
+    "Video",
+    "VideoInfo",
+    "open_video",
+    "probe",
+    "read_audio",
+    "transcode",
+    "write_video",
+]

@@ -1,0 +1,32 @@
+"""Opening a video with a named backend."""
+
+from contextlib import closing
+from typing import BinaryIO
+
+from datamodules.errors import UserError
+from datamodules.media.decord_backend import DecordVideo
+from datamodules.media.pyav_backend import PyAVVideo
+from datamodules.media.track import VideoTrack
+from datamodules.media.video import Video, VideoInfo
+
+DECODERS = ("pyav", "decord")
+DEFAULT_DECODER = "pyav"
+
+
+def open_video(file: BinaryIO, decoder: str = DEFAULT_DECODER) -> Video:
+    """Open a seekable file whose first byte is the video's. Use the result as a context manager.
+
+    Unreadable content raises `BadSample`. An exception from the file's own `read` or `seek` comes out unchanged.
+    """
+    if decoder not in DECODERS:
+        raise UserError(f"unknown decoder {decoder!r}; use one of {', '.join(DECODERS)}")
+    return PyAVVideo(file) if decoder == "pyav" else DecordVideo(file)
+
+
+def probe(file: BinaryIO, decode_all: bool = False) -> VideoInfo:
+    """Prove a video readable by decoding its first frame, or every frame; else raise `BadSample`."""
+    with closing(VideoTrack(file)) as track:
+        if decode_all:
+            for _ in track.all_frames():
+                pass
+        return track.info

@@ -1,0 +1,44 @@
+"""The decord backend. PyAV vets the file and supplies the timeline, as decord's frame counts can be wrong."""
+
+import io
+from collections.abc import Iterable
+from contextlib import closing
+from typing import BinaryIO
+
+import numpy as np
+
+from datamodules.errors import BadSample, UserError
+from datamodules.media.selection import has_timed_packets
+from datamodules.media.source import Source
+from datamodules.media.track import VideoTrack
+from datamodules.media.video import Video
+
+
+class DecordVideo(Video):
+    def __init__(self, file: BinaryIO) -> None:
+        source = Source(file)
+        self._content = source.bytes_at(0, source.size)
+        with closing(VideoTrack(io.BytesIO(self._content))) as track, track.source.reading():
+            if not has_timed_packets(track):
+                raise BadSample(f"decord cannot time {track.decoder.name} in {track.format}; use the pyav decoder")
+            self._ticks = np.sort([packet.pts for packet in track.packets_from(track.origin)])
+        self._track = track
+        self.info = track.info
+
+    def _pictures(self, times: list[float], width: int, height: int) -> Iterable[np.ndarray]:
+        try:
+            import decord
+        except ImportError as error:
+            raise UserError("decord is not installed; install it or use the pyav decoder") from error
+
+        ticks = [self._track.tick_at(time) for time in times]
+        numbers, places = np.unique(np.searchsorted(self._ticks, ticks, side="right") - 1, return_inverse=True)
+        try:
+            reader = decord.VideoReader(io.BytesIO(self._content), width=width, height=height, num_threads=1)
+            pictures = reader.get_batch(numbers.tolist()).asnumpy()
+        except decord.DECORDError as error:
+            raise BadSample("decord cannot decode it") from error
+        return (pictures[place] for place in places)
+
+    def close(self) -> None:
+        self._content = b""

@@ -1,0 +1,131 @@
+"""Decoding the frames on screen at given times, and as little else as the format allows."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from datamodules.errors import BadSample
+from datamodules.media.track import VideoTrack, require_intact
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame
+
+
+def has_timed_packets(track: VideoTrack) -> bool:
+    """Whether each packet holds one frame and states when it is shown."""
+    return (
+        track.format in ("mov", "matroska")
+        and track.decoder.codec.canonical_name in ("h264", "hevc", "vp9", "av1")
+        and not track.first_frame.interlaced_frame
+    )
+
+
+def frames_on_screen(track: VideoTrack, times: Iterable[float]) -> Iterator[VideoFrame]:
+    """One frame for each of the ascending times. A frame that stays on screen repeats as the same object."""
+    select = _select_by_packet if has_timed_packets(track) else _select_by_frame
+    with track.source.reading():
+        yield from select(track, map(track.tick_at, times))
+
+
+def _select_by_frame(track: VideoTrack, ticks: Iterable[int]) -> Iterator[VideoFrame]:
+    """Decode until a frame is too late: the one before it was on screen."""
+    shown: VideoFrame | None = None
+    upcoming: VideoFrame | None = None
+    for tick in ticks:
+        if shown is None or (upcoming is not None and track.has_key_frame_between(upcoming.pts or 0, tick)):
+            frames = track.frames_from(tick)
+            shown, upcoming = next(frames), next(frames, None)
+        while upcoming is not None and (upcoming.pts or 0) <= tick:
+            shown, upcoming = upcoming, next(frames, None)
+        yield shown
+
+
+def _select_by_packet(track: VideoTrack, ticks: Iterable[int]) -> Iterator[VideoFrame]:
+    """Read ahead to learn which packet is on screen, then decode only what it depends on."""
+    decoder = _SparseDecoder(track)
+    packets: Iterator[Packet] | None = None
+    unsent: deque[Packet] = deque()
+    candidates: list[int] = []  # when the packets read so far are shown, less those already passed
+    position, ended = 0, False
+    for tick in ticks:
+        if packets is None or (not ended and track.has_key_frame_between(position, tick)):
+            yield from decoder.drain()
+            packets, candidates, position = track.packets_from(tick), [], -(2**63)
+            unsent.clear()
+        # No frame is shown before it is decoded, so packets past this one cannot be on screen at `tick`.
+        while not ended and (position <= tick or not candidates):
+            if (packet := next(packets, None)) is None:
+                ended = True
+                break
+            unsent.append(packet)
+            position = position if packet.dts is None else packet.dts
+            if not packet.is_discard:  # cut by an edit list
+                candidates.append(_shown_at(packet))
+        if not candidates:
+            raise BadSample("no frames")
+        wanted = max((pts for pts in candidates if pts <= tick), default=min(candidates))
+        candidates = [pts for pts in candidates if pts >= wanted]
+
+        keys = [place for place, each in enumerate(unsent) if each.is_keyframe and _shown_at(each) <= wanted]
+        if keys:
+            yield from decoder.drain()
+            for _ in range(keys[-1]):
+                unsent.popleft()
+        needed = next((place + 1 for place, each in enumerate(unsent) if each.pts == wanted), 0)
+        yield from decoder.request(wanted, [unsent.popleft() for _ in range(needed)])
+    yield from decoder.drain()
+
+
+def _shown_at(packet: Packet) -> int:
+    if packet.pts is None:
+        raise BadSample("corrupt: a frame has no timestamp")
+    return packet.pts
+
+
+class _SparseDecoder:
+    """Gives out requested frames in order. Reordering can hold one back until a later request, or `drain`."""
+
+    def __init__(self, track: VideoTrack) -> None:
+        self._track = track
+        # HEVC's "non-reference" frames may still be referred to by a higher temporal layer.
+        self._can_skip = track.decoder.name == "h264"
+        self._requested: deque[int] = deque()
+        self._decoded: deque[VideoFrame] = deque()
+        self._key_pts: int | None = None
+
+    def request(self, wanted: int, packets: list[Packet]) -> Iterator[VideoFrame]:
+        self._requested.append(wanted)
+        yield from self._ready()
+        for packet in packets:
+            if self._key_pts is None:
+                self._key_pts = packet.pts
+            self._track.decoder.skip_frame = "NONREF" if self._can_skip and _shown_at(packet) < wanted else "DEFAULT"
+            yield from self._send(packet)
+
+    def drain(self) -> Iterator[VideoFrame]:
+        """Give out what is still owed, and get ready for a key frame."""
+        if self._key_pts is not None:
+            yield from self._send(None)
+            self._track.decoder.flush_buffers()
+        if self._requested:
+            raise BadSample("corrupt: a frame is missing")
+        self._decoded.clear()
+        self._key_pts = None
+
+    def _send(self, packet: Packet | None) -> Iterator[VideoFrame]:
+        for frame in self._track.decoder.decode(packet):
+            # An open group of pictures starts with frames that depend on the group before it.
+            if (frame.pts or 0) >= (self._key_pts or 0):
+                require_intact(frame)
+                self._decoded.append(frame)
+        yield from self._ready()
+
+    def _ready(self) -> Iterator[VideoFrame]:
+        while self._requested and self._decoded:
+            if self._decoded[0].pts == self._requested[0]:
+                self._requested.popleft()
+                yield self._decoded[0]
+            else:
+                self._decoded.popleft()

@@ -1,0 +1,100 @@
+"""The boundary between a caller's file and FFmpeg: what may be opened, and whose fault a failure is."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+from datamodules.errors import BadSample
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+# Self-contained formats only: playlists and scripts (hls, dash, concat) make FFmpeg open whatever they name.
+_OPEN_OPTIONS = {
+    "format_whitelist": "mov,matroska,avi,gif,flv,mpegts,mpeg,asf,ogg,wav,flac,mp3,aac",
+    "protocol_whitelist": "none",
+}
+_PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+class Source:
+    """A view of a file with its own position, so that several readers can share the file.
+
+    FFmpeg takes a failed read for the end of the data. The file's exception is therefore held here and raised again
+    once FFmpeg returns. Seeks never reach the file, which could reject the wild offsets of a corrupt header.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._position = 0
+        self._failure: BaseException | None = None
+        file.seek(0, io.SEEK_END)
+        self.size = file.tell()
+
+    def bytes_at(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes. Unlike `read`, this raises what the file raises."""
+        count = min(count, self.size - offset)
+        if count <= 0:
+            return b""
+        self._file.seek(offset)
+        data = bytes(self._file.read(count))
+        while len(data) < count and (more := self._file.read(count - len(data))):
+            data += more
+        return data
+
+    def read(self, count: int) -> bytes:
+        if self._failure is not None:
+            return b""
+        try:
+            data = self.bytes_at(self._position, count)
+        except BaseException as failure:
+            self._failure = failure
+            return b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if not 0 <= position < 2**63:
+            return -1
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def raise_failure(self) -> None:
+        """Raise the exception that the file raised under FFmpeg, if there was one."""
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turn FFmpeg's errors into `BadSample`, unless the file itself failed."""
+        import av
+
+        try:
+            yield
+        except av.FFmpegError as error:
+            raise BadSample(f"cannot be decoded: {error.strerror}") from error
+        finally:
+            self.raise_failure()
+
+    def open_container(self) -> InputContainer:
+        import av
+
+        if not self.size:
+            raise BadSample("the file is empty")
+        self._position = 0
+        with self.reading():
+            try:
+                return av.open(self, "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore")
+            except av.error.ArgumentError as error:  # how FFmpeg reports a format outside the whitelist
+                self.raise_failure()
+                if self.bytes_at(0, 4).startswith(_PICTURE_SIGNATURES):
+                    raise BadSample("a still picture, not a video") from error
+                raise BadSample("not a self-contained video file in a supported format") from error

@@ -1,0 +1,65 @@
+"""The interface that every decoder backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    """A video as a player shows it: after rotation, with square pixels, and the first frame at time 0."""
+
+    duration: float
+    fps: float
+    width: int
+    height: int
+    has_audio: bool
+
+
+class Video(ABC):
+    """An open video. Closing it leaves the underlying file open."""
+
+    info: VideoInfo
+
+    def frames_at(
+        self, times: Sequence[float] | np.ndarray, size: int, crop: tuple[float, float] = (0.5, 0.5)
+    ) -> np.ndarray:
+        """The frame on screen at each time, as uint8 RGB `(len(times), size, size, 3)`.
+
+        Times are in seconds, in any order; those outside the video give its first or last frame. The short side is
+        scaled to `size`, and `crop` places the square: (0, 0) is top left and (1, 1) bottom right.
+        """
+        seconds = np.asarray(times, dtype=np.float64)
+        if seconds.ndim != 1 or np.isnan(seconds).any():
+            raise ValueError(f"times must be a flat sequence of seconds, not {times!r}")
+        if size < 1:
+            raise ValueError(f"size must be positive, not {size}")
+        if not all(0 <= offset <= 1 for offset in crop):
+            raise ValueError(f"crop offsets must lie between 0 and 1, not {crop}")
+
+        frames = np.empty((len(seconds), size, size, 3), dtype=np.uint8)
+        if not len(seconds):
+            return frames
+        scale = size / min(self.info.width, self.info.height)
+        width, height = round(self.info.width * scale), round(self.info.height * scale)
+        left, top = round(crop[0] * (width - size)), round(crop[1] * (height - size))
+        order = np.argsort(seconds)
+        for position, picture in zip(order, self._pictures(seconds[order].tolist(), width, height), strict=True):
+            frames[position] = picture[top : top + size, left : left + size]
+        return frames
+
+    @abstractmethod
+    def _pictures(self, times: list[float], width: int, height: int) -> Iterable[np.ndarray]:
+        """One upright RGB `(height, width, 3)` picture for each of the ascending times."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
