@@ -1,0 +1,1 @@
+"""What the readers share: files, tables, times, captions, splits and finding videos."""

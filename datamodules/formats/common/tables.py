@@ -1,0 +1,142 @@
+"""Tables with named columns: delimited text, JSON Lines and Parquet."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from datamodules.errors import UserError
+from datamodules.formats.common.files import content_suffix, open_text, read_json_lines
+
+_DELIMITERS = ",\t;|"
+_HEADER_SEARCH_LINES = 100
+_SPREADSHEET_SUFFIXES = {".xlsx", ".xls", ".ods", ".numbers"}
+
+
+class Row(NamedTuple):
+    where: str
+    """The file and line, to open a message with."""
+    cells: dict[str, Any]
+    """Values by lower-case column name."""
+
+
+def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
+    """The rows of a table of any kind, which the extension tells. Each row has the required columns."""
+    suffix = content_suffix(path)
+    if suffix in _SPREADSHEET_SUFFIXES:
+        raise UserError(f"{path} is a spreadsheet; save it as CSV in UTF-8")
+    if suffix in (".parquet", ".pq"):
+        return _read_parquet(path, required, optional)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _read_objects(path, required, optional)
+    return read_delimited(path, required, optional)
+
+
+def read_delimited(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
+    """The rows under the first line that names the required columns. That line also settles the delimiter."""
+    title_lines, delimiter = _find_header(path, required)
+    lines = read_cells(path, delimiter, skip_lines=title_lines)
+    where, header = next(lines)
+    names = _column_names(header, required, optional, where)
+    while not names[-1]:
+        names.pop()
+    fewest_cells = max(map(names.index, required)) + 1
+    for where, cells in lines:
+        if cells == header:  # Files joined with `cat` repeat it.
+            continue
+        if len(cells) < fewest_cells or any(cells[len(names) :]):
+            raise UserError(
+                f"{where}: {delimiter.join(cells)[:80]!r} does not fit the header's {len(names)} columns; "
+                f"give each column one cell, and put double quotes around text that holds {delimiter!r}"
+            )
+        yield Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
+
+
+def read_cells(path: Path, delimiter: str, skip_lines: int = 0) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the stripped cells of each row that is not empty. Suits files without a header."""
+    literal_quotes = delimiter == "\t" and not _has_valid_quoting(path, skip_lines)
+    with open_text(path) as file:
+        reader = csv.reader(
+            islice(file, skip_lines, None),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL,
+            skipinitialspace=True,
+            strict=True,
+        )
+        number = skip_lines + 1
+        try:
+            for raw_cells in reader:
+                cells = [cell.strip() for cell in raw_cells]
+                if any(cells):
+                    yield f"{path}, line {number}", cells
+                number = skip_lines + reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(
+                f"{path}, line {number}: a quoted cell is not closed properly ({error}); "
+                'end it with " right before the delimiter, and write a quote inside it as ""'
+            ) from error
+
+
+def _has_valid_quoting(path: Path, skip_lines: int) -> bool:
+    """Spreadsheets quote tab-separated cells as in CSV, while scripts join them with tabs and leave quotes as text."""
+    with open_text(path) as file:
+        rows = csv.reader(islice(file, skip_lines, None), delimiter="\t", skipinitialspace=True, strict=True)
+        try:
+            # Such a cell is whole rows, caught between two stray quotes.
+            return not any("\n" in cell and "\t" in cell for row in rows for cell in row)
+        except csv.Error:
+            return False
+
+
+def _find_header(path: Path, required: Sequence[str]) -> tuple[int, str]:
+    with open_text(path) as file:
+        lines = [line[:10_000].strip("\n") for line in islice(file, _HEADER_SEARCH_LINES)]
+    closest, most_matches = "", -1
+    for index, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            names = {_normalise(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))}
+            matches = len(names.intersection(required))
+            if matches == len(required):
+                return index, delimiter
+            if matches > most_matches and any(names):
+                closest, most_matches = line, matches
+    found = f"the closest line is {closest[:120]!r}" if closest else "it is empty"
+    raise UserError(f"{path} has no header ({found}); start it with one that names the columns {', '.join(required)}")
+
+
+def _read_objects(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
+    for where, members in read_json_lines(path):
+        yield Row(where, dict(zip(_column_names(members, required, optional, where), members.values(), strict=True)))
+
+
+def _read_parquet(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            stored = file.schema_arrow.names
+            names = dict(zip(stored, _column_names(stored, required, optional, str(path)), strict=True))
+            # Other columns can be huge (embeddings, video bytes), so rows get their names but not their values.
+            unread = dict.fromkeys(names.values())
+            batches = file.iter_batches(columns=[name for name in stored if names[name] in (*required, *optional)])
+            for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                if any(value not in (None, "") for value in values.values()):
+                    yield Row(f"{path}, row {number}", unread | {names[name]: values[name] for name in values})
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read as Parquet ({error}); name one complete Parquet file") from error
+
+
+def _column_names(header: Iterable[str], required: Sequence[str], optional: Sequence[str], where: str) -> list[str]:
+    names = [_normalise(name) for name in header]
+    for name in (*required, *optional):
+        if names.count(name) > 1:
+            raise UserError(f"{where}: the column {name!r} appears {names.count(name)} times; keep one")
+        if name in required and name not in names:
+            raise UserError(f"{where}: no {name!r} among the columns {names}; add it or rename one")
+    return names
+
+
+def _normalise(name: str) -> str:
+    return "_".join(name.lower().split())
