@@ -1,0 +1,47 @@
+"""Annotation readers: each turns one dataset's files into records paired with their videos."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+
+from datamodules.errors import UserError
+from datamodules.formats import howto100m, msrvtt, subtitles, table
+from datamodules.record import Source
+
+__all__ = ["FORMATS", "Reader", "read_annotations"]
+
+Reader = Callable[[Path, Path, str | None], Iterator[Source]]
+"""Takes the annotations, the videos folder and the split."""
+
+FORMATS: dict[str, Reader] = {
+    "howto100m": howto100m.read,
+    "msrvtt": msrvtt.read,
+    "subtitles": subtitles.read,
+    "table": table.read,
+}
+
+_STORED_BESIDE_VIDEOS = {"subtitles"}
+
+
+def read_annotations(format: str, annotations: Path | None, videos: Path, split: str | None = None) -> Iterator[Source]:
+    """Yield each annotated video once, in a fixed order. A missing video comes with the path where it was expected.
+
+    Wrong arguments raise `UserError` at once; a fault deep in the annotations may raise it during iteration.
+    """
+    if format not in FORMATS:
+        raise UserError(f"unknown format {format!r}; use one of {', '.join(sorted(FORMATS))}")
+    if not videos.is_dir():
+        problem = "is a file" if videos.exists() else "does not exist"
+        raise UserError(f"{videos} {problem}; give --videos the folder that holds the videos")
+    if annotations is None:
+        if format not in _STORED_BESIDE_VIDEOS:
+            raise UserError(f"the {format} format needs an annotation file; name it with --annotations")
+        annotations = videos
+    if not annotations.exists():
+        raise UserError(f"{annotations} does not exist; check the path given to --annotations")
+
+    sources = FORMATS[format](annotations, videos, split)
+    first = next(sources, None)
+    if first is None:
+        raise UserError(f"{annotations} holds no records in the {format} format; check the path and the format")
+    return chain([first], sources)

@@ -1,0 +1,130 @@
+import csv
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules.errors import UserError
+from datamodules.formats import read_annotations
+from datamodules.record import Caption, Record
+
+CLEAN = 'video,caption,start,end\n007,"stir, then wait",62.5,70\nb/c.mp4,café,,\n007,chop,1.125,2\n'
+RECORDS = [
+    Record("007", (Caption("chop", 1.125, 2), Caption("stir, then wait", 62.5, 70))),
+    Record("b/c", (Caption("café"),)),
+]
+ROWS = [
+    {"video": "007", "caption": "stir, then wait", "start": 62.5, "end": 70},
+    {"video": "b/c.mp4", "caption": "café", "start": None, "end": None},
+    {"video": "007", "caption": "chop", "start": 1.125, "end": 2},
+]
+SEMICOLONS = "video;caption;start;end\n007;stir, then wait;62,5;70\nb\\c.mp4;café;;\n007;chop;1,125;2\n"
+AS_SAVED = {
+    "clean.csv": CLEAN,
+    "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "semicolons.csv": "sep=;\n" + SEMICOLONS,
+    "tabs.tsv": SEMICOLONS.replace(";", "\t"),
+    "title.csv": 'My "video" captions, 2024\n\n' + CLEAN,
+    "header.csv": CLEAN.replace("video,caption,start,end", " Video , CAPTION,Start ,End,,"),
+    "gaps.csv": CLEAN.replace("\n", "\n,,,\n\n"),
+    "joined.csv": CLEAN.replace("b/c", "video,caption,start,end\nb/c"),
+    "clock.csv": CLEAN.replace("62.5,70", '"00:01:02,500",1:10'),
+    "blanks.csv": CLEAN.replace("café,,", " café ,NA,NA").replace("then wait", "then\xa0wait"),
+    "rows.jsonl": "\n\n".join(map(json.dumps, ROWS)),
+}
+
+
+@pytest.fixture
+def read(write, videos):
+    return lambda text, name="t.csv", split=None: list(read_annotations("table", write(name, text), videos, split))
+
+
+@pytest.mark.parametrize("name", AS_SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(name, read):
+    assert [source.record for source in read(AS_SAVED[name], name)] == RECORDS
+
+
+def test_parquet_reads_the_same_as_csv(tmp_path, videos):
+    import pyarrow.parquet
+
+    rows = [{"notes": b"x"} | {name.title(): value for name, value in row.items()} for row in ROWS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "t.parquet")
+    assert [source.record for source in read_annotations("table", tmp_path / "t.parquet", videos)] == RECORDS
+
+
+@given(st.lists(st.text("ab ,;|'\"\né", min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t"))
+def test_any_caption_survives_a_csv_writer(tmp_path_factory, texts, delimiter):
+    path = tmp_path_factory.mktemp("table") / "t.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("video", "caption"), *(("a", text) for text in texts)])
+    [source] = read_annotations("table", path, path.parent)
+    assert source.record.captions == tuple(Caption(text.strip()) for text in texts)
+
+
+@pytest.mark.parametrize("texts", [['"Hi" she says', "b"], ['"opens', 'closes"']])
+def test_stray_quotes_in_a_tsv_are_text(texts, read):
+    [source] = read("video\tcaption\n" + "".join(f"a\t{text}\n" for text in texts), "t.tsv")
+    assert [caption.text for caption in source.record.captions] == texts
+
+
+def test_a_list_of_captions_is_several_captions(read):
+    [source] = read('{"video": 7, "caption": ["a", "b"]}', "t.jsonl")
+    assert source.record == Record("7", (Caption("a"), Caption("b")))
+
+
+def test_unusable_captions_are_dropped_with_a_reason_each(read):
+    [source] = read("video,caption,start,end\na, ,0,1\na,x,2,1\na,x,2,2\na,x,-1,2\na,kept,0,1\n")
+    assert source.record.captions == (Caption("kept", 0, 1),)
+    reasons = ["2: the caption is empty", "3: the caption ends", "4: the caption has zero", "5: the caption starts"]
+    assert all(f"t.csv, line {reason}" in dropped for reason, dropped in zip(reasons, source.dropped, strict=True))
+
+
+def test_spellings_of_one_file_make_one_record(read, write, videos):
+    path = write("videos/d/a.MP4")
+    [source] = read(f"video,caption\nd/a,1\n./d/a.MP4,2\nd//a,3\n{path},4\n")
+    assert (source.record.video_id, source.path, len(source.record.captions)) == ("d/a", path, 4)
+
+
+def test_ids_keep_their_extension_only_where_they_would_collide(read, write, videos):
+    for name in ["a.mp4", "b.mp4", "c.dv"]:
+        write(f"videos/{name}")
+    sources = read("video,caption\na.mp4,x\na.avi,x\nb.avi,x\nc.dv,x\nd.v2,x\n")
+    found = {source.record.video_id: source.path.name for source in sources}
+    assert found == {"a.mp4": "a.mp4", "a.avi": "a.avi", "b": "b.mp4", "c": "c.dv", "d.v2": "d.v2"}
+
+
+@pytest.mark.parametrize("video", ["../a.mp4", "d/../../a.mp4", "/elsewhere/a.mp4", "C:\\a.mp4", "s3://bucket/a.mp4"])
+def test_a_path_outside_the_videos_folder_is_refused(video, read):
+    with pytest.raises(UserError, match=r"line 2.*is not inside"):
+        read(f"video,caption\n{video},x\n")
+
+
+def test_a_split_selects_its_rows(read):
+    text = "video,caption,split\na,x,Train\nb,x,val\nc,x,train\n"
+    assert [source.record.video_id for source in read(text, split="train")] == ["a", "c"]
+    assert [source.record.video_id for source in read(text, split="validation")] == ["b"]
+    with pytest.raises(UserError, match="use one of train, val"):
+        read(text, split="test")
+    with pytest.raises(UserError, match="has no splits"):
+        read(CLEAN, split="train")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("video,caption\n", "no records"),
+        ("file,caption\na,x\n", "closest line is 'file,caption'"),
+        ("video,caption,Caption\na,x,y\n", "'caption' appears 2 times"),
+        ("title\nvideo,caption\na,stir, then wait\n", "line 3.*double quotes"),
+        ('video,caption\na,"never closed\nb,x\n', "line 2.*not closed"),
+        ("video,caption\n,x\n", "line 2: the video is ''"),
+        ("video,caption,start\na,x,1\n", "line 2.*no end"),
+        ("video,caption,start_time,end_time\na,x,1,2\n", "rename them"),
+        ("video;caption;start;end\na;x;1,500;2000\n", "line 2: '1,500' could be"),
+        ("video;caption;start;end\na;x;0,5;1.500\n", "line 2: '1.500' could be"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_cause(text, message, read):
+    with pytest.raises(UserError, match=message):
+        read(text)
