@@ -1,0 +1,48 @@
+"""How the records of one optimiser step are split into groups, ranks and forward passes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.errors import UserError
+from datamodules.shards.order import RecordOrder
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """The groups of a step depend on the first two fields alone, so any cluster computes the same update."""
+
+    global_batch_size: int
+    group_size: int
+    groups_per_pass: int = 1
+    world_size: int = 1
+
+    def __post_init__(self) -> None:
+        if min(self.global_batch_size, self.group_size, self.groups_per_pass) < 1:
+            raise UserError("global_batch_size, group_size and groups_per_pass must each be at least 1")
+        if self.global_batch_size % self.group_size:
+            below = self.groups * self.group_size
+            options = " or ".join(str(size) for size in (below, below + self.group_size) if size)
+            raise UserError(
+                f"global_batch_size {self.global_batch_size} does not divide into groups of {self.group_size}; "
+                f"use {options}"
+            )
+
+    @property
+    def groups(self) -> int:
+        return self.global_batch_size // self.group_size
+
+    @property
+    def passes(self) -> int:
+        """Forward passes in a step: the same on every rank, as their collectives must pair up."""
+        return -(-self.groups // (self.world_size * self.groups_per_pass))
+
+    def groups_of(self, rank: int, forward_pass: int) -> range:
+        """The step's groups that one pass of one rank computes. An empty range calls for a filler."""
+        first, stop = (self.groups * edge // self.world_size for edge in (rank, rank + 1))
+        return range(*(first - (first - stop) * edge // self.passes for edge in (forward_pass, forward_pass + 1)))
+
+    def grouped_positions(self, order: RecordOrder, first_position: int) -> np.ndarray:
+        """`(groups, group_size)` positions of one step. Sorting by lane keeps each rank on the same few lanes."""
+        positions = first_position + np.arange(self.global_batch_size)
+        return positions[np.argsort(order.lane_of(positions), kind="stable")].reshape(self.groups, self.group_size)

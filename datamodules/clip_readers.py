@@ -1,0 +1,89 @@
+"""Reading the video side of clips, as stored features or as frames for a backbone.
+
+Both readers use one grid: row i stands for the seconds from i / rate to (i + 1) / rate. `extract` stores that grid,
+so a backbone run on the fly sees the very frames that the stored rows were made from.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from datamodules.media import DEFAULT_DECODER, open_video
+from datamodules.shards.stored import StoredRecord
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class RowGrid:
+    rate: float
+    max_rows: int
+    spread: bool = False
+    """Whether a clip of over `max_rows` rows is sampled evenly. Otherwise it keeps its first rows."""
+
+    def rows(self, span: Span, duration: float) -> np.ndarray:
+        """The rows that a span touches: always at least one."""
+        last_row = row_count(duration, self.rate) - 1
+        first = min(int(span[0] * self.rate), last_row)
+        count = max(first, min(int(span[1] * self.rate), last_row)) - first + 1
+        if self.spread and count > self.max_rows:
+            return first + ((np.arange(self.max_rows) + 0.5) * count / self.max_rows).astype(np.int64)
+        return first + np.arange(min(count, self.max_rows))
+
+
+def row_count(duration: float, rate: float) -> int:
+    return max(1, int(duration * rate + 0.5))
+
+
+def frame_times(rows: np.ndarray, rate: float, window: int) -> np.ndarray:
+    """`(rows * window,)` times, spread evenly inside each row."""
+    return ((rows[:, None] + (np.arange(window) + 0.5) / window) / rate).ravel()
+
+
+class ClipReader(Protocol):
+    def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
+        """An array for each span, with one entry a row. Without `rng` nothing is augmented."""
+
+
+@dataclass(frozen=True)
+class FeatureReader:
+    """Gives fp16 `(rows, width)`."""
+
+    grid: RowGrid
+    stream: str
+    stream_rate: float
+
+    def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
+        features = stored.features(self.stream)
+        clips = {}
+        for span in set(spans):
+            times = frame_times(self.grid.rows(span, stored.record.duration), self.grid.rate, 1)
+            rows = np.minimum((times * self.stream_rate).astype(np.int64), len(features) - 1)
+            clips[span] = features.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+        return [clips[span] for span in spans]
+
+
+@dataclass(frozen=True)
+class FrameReader:
+    """Gives uint8 `(rows, window, size, size, 3)`."""
+
+    grid: RowGrid
+    size: int
+    window: int
+    random_crop: bool = False
+    decoder: str = DEFAULT_DECODER
+
+    def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
+        rows = [self.grid.rows(span, stored.record.duration) for span in spans]
+        # The clips of a bag overlap, so each frame is decoded once for all of them.
+        wanted = np.unique(np.concatenate(rows))
+        crop = (rng.random(), rng.random()) if self.random_crop and rng else (0.5, 0.5)
+        frames = self.read_rows(stored, wanted, crop)
+        return [frames[wanted.searchsorted(clip)] for clip in rows]
+
+    def read_rows(self, stored: StoredRecord, rows: np.ndarray, crop: tuple[float, float] = (0.5, 0.5)) -> np.ndarray:
+        with open_video(stored.video_file(), self.decoder) as video:
+            frames = video.frames_at(frame_times(rows, self.grid.rate, self.window), self.size, crop)
+        return frames.reshape(len(rows), self.window, self.size, self.size, 3)

@@ -1,0 +1,74 @@
+"""Cutting a record into clips by its captions' times."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.errors import BadSample
+from datamodules.record import Caption, Record
+
+
+class Clip(NamedTuple):
+    start: float
+    end: float
+    text: str
+
+
+def clip_of(caption: Caption, duration: float) -> Clip:
+    if caption.start is None or caption.end is None:
+        return Clip(0.0, duration, caption.text)
+    return Clip(max(0.0, caption.start), min(caption.end, duration), caption.text)
+
+
+def widen(captions: Sequence[Caption], centre: int, min_seconds: float, duration: float) -> Clip:
+    """The clip of one caption, which absorbs whichever neighbour adds less time until it lasts `min_seconds`.
+
+    Only narration is merged: a caption absorbs neither an untimed caption nor another wording of its own span, and
+    no neighbour across a pause of `min_seconds` or more.
+    """
+    start, end, text = clip_of(captions[centre], duration)
+    taken = {(start, end)}
+    before, after = centre - 1, centre + 1
+    while end - start < min_seconds and captions[centre].start is not None:
+        options = []
+        for index in (before, after):
+            if 0 <= index < len(captions) and captions[index].start is not None:
+                other = clip_of(captions[index], duration)
+                if max(other.start - end, start - other.end) < min_seconds:
+                    options.append((max(end, other.end) - min(start, other.start), index, other))
+        if not options:
+            break
+        _, index, other = min(options)
+        if (other.start, other.end) not in taken:
+            taken.add((other.start, other.end))
+            text = f"{other.text} {text}" if index == before else f"{text} {other.text}"
+            start, end = min(start, other.start), max(end, other.end)
+        before, after = (before - 1, after) if index == before else (before, after + 1)
+    return Clip(start, end, text)
+
+
+def draw_bag(record: Record, size: int, min_seconds: float, rng: np.random.Generator) -> list[Clip]:
+    """`size` clips of one video: neighbours in time if its captions are timed, else any of its captions.
+
+    A video with fewer captions than that repeats some.
+    """
+    captions = record.captions
+    if not captions:
+        raise BadSample("it has no captions")
+    if captions[0].start is None:
+        chosen = np.resize(rng.permutation(len(captions)), size)
+    elif len(captions) >= size:
+        chosen = rng.integers(len(captions) - size + 1) + np.arange(size)
+    else:
+        chosen = np.sort(np.resize(rng.permutation(len(captions)), size))
+    return [widen(captions, int(index), min_seconds, record.duration) for index in chosen]
+
+
+def distinct_clips(record: Record) -> dict[tuple[float, float], list[str]]:
+    """Each span of the record with all the captions that describe it."""
+    spans: dict[tuple[float, float], list[str]] = {}
+    for caption in record.captions:
+        start, end, text = clip_of(caption, record.duration)
+        spans.setdefault((start, end), []).append(text)
+    return spans

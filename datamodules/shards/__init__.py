@@ -1,0 +1,1 @@
+"""Writing, indexing and reading shards, and the order of their records."""

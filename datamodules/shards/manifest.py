@@ -1,0 +1,82 @@
+"""The manifest: what a folder of shards holds. It is written last, so a folder that has one is whole."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from datamodules.errors import UserError
+from datamodules.files import parse_versioned, publish
+from datamodules.shards import storage
+
+MANIFEST_NAME = "manifest.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ShardEntry:
+    name: str
+    records: int
+    captions: int
+    bytes: int
+    digest: str
+    """A hash of the shard's keys and JSON members, by which a run recognises its data."""
+
+
+@dataclass(frozen=True)
+class VideoSummary:
+    """The stored videos: the median short side and frame rate, and how many have sound."""
+
+    short_side: int
+    fps: float
+    with_audio: int
+    reencoded: bool
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """What made a feature stream. Row i describes the seconds from i / rate to (i + 1) / rate."""
+
+    name: str
+    weights: str
+    width: int
+    rate: float = 1.0
+    size: int = 224
+    """The side of the square frames that the backbone saw."""
+    window: int = 1
+    """How many frames it saw for each row."""
+
+    def matches(self, other: Extractor) -> bool:
+        """Whether both give vectors in the same space. Equal widths alone do not."""
+        return (self.name, self.weights, self.width) == (other.name, other.weights, other.width)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.width} wide, weights {self.weights})"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    shards: list[ShardEntry]
+    video: VideoSummary | None = None
+    streams: dict[str, Extractor] = field(default_factory=dict)
+    joins: str | None = None
+    """The folder, relative to this one or as a URL, whose shards hold these records' other members."""
+
+    def write(self, folder: Path) -> None:
+        fields = {"format": "vidlang-shards", "version": FORMAT_VERSION, **asdict(self)}
+        publish(folder / MANIFEST_NAME, json.dumps(fields, indent=1))
+
+    @classmethod
+    def read(cls, folder: str) -> Manifest:
+        location = storage.join(folder, MANIFEST_NAME)
+        fields = parse_versioned(storage.read_file(location), location, "vidlang-shards", FORMAT_VERSION)
+        try:
+            return cls(
+                shards=[ShardEntry(**entry) for entry in fields["shards"]],
+                video=fields["video"] and VideoSummary(**fields["video"]),
+                streams={name: Extractor(**extractor) for name, extractor in fields["streams"].items()},
+                joins=fields["joins"],
+            )
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{location} is damaged ({error!r}); restore it or write the shards again") from error

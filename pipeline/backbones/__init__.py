@@ -1,0 +1,6 @@
+"""Frames to features, for `extract` and for training straight from video."""
+
+from pipeline.backbones.backbone import Backbone
+from pipeline.backbones.catalogue import build_backbone, rebuild_backbone
+
+__all__ = ["Backbone", "build_backbone", "rebuild_backbone"]

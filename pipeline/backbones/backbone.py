@@ -1,0 +1,65 @@
+"""The wrapper that gives every network the same input and output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from datamodules.errors import UserError
+from datamodules.shards.manifest import Extractor
+
+Layout = Literal["image", "video", "stacked"]
+"""How a network takes a row's frames: one by one and averaged, along a time axis, or stacked as channels."""
+
+
+class Backbone(nn.Module):
+    """uint8 `(rows, window, size, size, 3)` to `(rows, width)`. Pixels become floats here, on the device."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        layout: Layout,
+        mean: Sequence[float],
+        std: Sequence[float],
+        *,
+        name: str,
+        weights: str,
+        rate: float,
+        size: int,
+        window: int,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.layout = layout
+        # Python numbers, as DeepSpeed would round buffers to half precision.
+        self._mean, self._std = tuple(255 * value for value in mean), tuple(255 * value for value in std)
+        self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self.eval()
+        try:
+            with torch.no_grad(), FlopCounterMode(display=False) as counter:
+                width = self(torch.zeros(1, window, size, size, 3, dtype=torch.uint8)).shape[-1]
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"{name} cannot take {window} frames of {size} pixels ({error}); use its defaults") from error
+        self.flops_per_row = counter.get_total_flops()
+        self.extractor = Extractor(name, weights, width, rate, size, window)
+
+    def train(self, mode: bool = True) -> Self:
+        """Always evaluation mode: batch statistics would make a sample's features depend on the cluster."""
+        return super().train(False)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if frames.device not in self._constants:
+            with torch.inference_mode(False):
+                mean, std = torch.tensor([self._mean, self._std], device=frames.device)
+            self._constants[frames.device] = mean, std
+        mean, std = self._constants[frames.device]
+        pixels = (frames - mean) / std
+        if self.layout == "video":
+            return self.network(pixels.permute(0, 4, 1, 2, 3))
+        if self.layout == "stacked":
+            return self.network(pixels.permute(0, 2, 3, 1, 4).flatten(3).permute(0, 3, 1, 2))
+        return self.network(pixels.flatten(0, 1).permute(0, 3, 1, 2)).unflatten(0, frames.shape[:2]).mean(1)

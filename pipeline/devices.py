@@ -1,0 +1,47 @@
+"""Choosing a device and a precision, and a device's peak rate."""
+
+import time
+from functools import cache
+from typing import Literal
+
+import torch
+
+from datamodules.errors import UserError
+
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(accelerator: str = "auto", index: int = 0) -> torch.device:
+    if accelerator not in ("auto", "cpu", "cuda"):
+        raise UserError(f"the device {accelerator!r} is unknown; use auto, cpu or cuda")
+    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if index >= (visible := torch.cuda.device_count()):
+        raise UserError(f"GPU {index} was asked for and this process sees {visible} GPUs; lower --devices or use the CPU")
+    return torch.device("cuda", index)
+
+
+def pick_precision(precision: Precision | Literal["auto"], device: torch.device) -> Precision:
+    if precision != "auto":
+        return precision
+    if device.type == "cpu":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+@cache
+def peak_flops(device: torch.device, precision: Precision) -> float:
+    """The maker's figure for a GPU that Lightning lists, and otherwise the rate of a large matrix product."""
+    from lightning.fabric.utilities.throughput import get_available_flops
+
+    if device.type == "cuda" and (listed := get_available_flops(device, DTYPES[precision])):
+        return listed
+    side = 8192 if device.type == "cuda" else 768
+    matrix = torch.ones(side, side, dtype=DTYPES[precision], device=device)
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)

@@ -1,0 +1,1 @@
+"""The padding-free transformer. States are flat `(tokens, width)`; only attention sees sequence boundaries."""

@@ -1,0 +1,122 @@
+"""The one entry point for attention. SDPA is the reference that any other kernel must match."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.layers.packing import Packing
+
+Kernel = Literal["sdpa", "flash"]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which keys each query sees. Sequence i of the queries attends to sequence i of the keys."""
+
+    queries: Packing
+    keys: Packing
+    visible: Tensor
+    """bool, broadcasting to `(sequences, 1, longest query, longest key)`."""
+    kind: Literal["full", "causal", "custom"]
+    pairs: int
+    """Query and key pairs among real tokens, for counting FLOPs."""
+
+    @classmethod
+    def full(cls, queries: Packing, keys: Packing | None = None) -> Pattern:
+        keys = keys or queries
+        return cls(queries, keys, keys.real[:, None, None, :], "full", int((queries.lengths * keys.lengths).sum()))
+
+    @classmethod
+    def causal(cls, tokens: Packing, prefix_lengths: Tensor | None = None) -> Pattern:
+        """A token sees itself, earlier tokens, and the first `prefix_lengths[i]` tokens of its sequence."""
+        slots = torch.arange(tokens.longest)
+        visible = (slots[None, :] <= slots[:, None])[None]
+        if prefix_lengths is not None:
+            visible = visible | (slots < prefix_lengths[:, None])[:, None, :]
+        return cls._masked(tokens, visible, "causal" if prefix_lengths is None else "custom")
+
+    @classmethod
+    def segmented(cls, tokens: Packing, segments: Tensor) -> Pattern:
+        """A token sees the tokens of its sequence that have its number in `segments`, which is `(tokens,)`."""
+        padded = tokens.pad(segments)
+        return cls._masked(tokens, padded[:, :, None] == padded[:, None, :], "custom")
+
+    @classmethod
+    def _masked(cls, tokens: Packing, visible: Tensor, kind: Literal["causal", "custom"]) -> Pattern:
+        visible = visible & tokens.real[:, None, :]
+        real_queries = tokens.real[:, :, None]
+        # Rows of padding see everything: some kernels give NaN gradients for a row that sees nothing.
+        return cls(tokens, tokens, (visible | ~real_queries)[:, None], kind, int((visible & real_queries).sum()))
+
+
+class KeyValueCache:
+    """The keys and values of the tokens decoded so far, as `(sequences, tokens, heads, head width)`."""
+
+    def __init__(self) -> None:
+        self.key: Tensor | None = None
+        self.value: Tensor | None = None
+
+    def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self.key = key if self.key is None else torch.cat([self.key, key], 1)
+        self.value = value if self.value is None else torch.cat([self.value, value], 1)
+        return self.key, self.value
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    *,
+    dropout: float = 0.0,
+    bias: Tensor | None = None,
+    cache: KeyValueCache | None = None,
+    kernel: Kernel = "sdpa",
+) -> Tensor:
+    """Attention over flat `(tokens, heads, head width)` tensors; the result has the shape of `query`.
+
+    `bias` is added to the scores and broadcasts to `(sequences, heads, longest query, longest key)`. With a
+    `cache`, each sequence holds one new token, which sees itself and all cached ones. The flash kernel serves the
+    calls that it can (CUDA, half precision, a full or causal pattern, nothing else asked) and SDPA the rest.
+    """
+    plain = pattern.kind != "custom" and not dropout and bias is None and cache is None
+    if kernel == "flash" and plain and query.is_cuda and query.dtype != torch.float32:
+        return _flash(query, key, value, pattern)
+
+    key, value = pattern.keys.pad(key), pattern.keys.pad(value)
+    mask: Tensor | None = pattern.visible
+    if cache is not None:
+        if pattern.keys.longest != 1:
+            raise ValueError("a key-value cache takes one token of each sequence at a time")
+        key, value = cache.append(key, value)
+        mask = None
+    if bias is not None:
+        mask = bias.to(query.dtype) if mask is None else torch.where(mask, bias.to(query.dtype), -torch.inf)
+    heads_first = (tensor.transpose(1, 2) for tensor in (pattern.queries.pad(query), key, value))
+    mixed = F.scaled_dot_product_attention(*heads_first, attn_mask=mask, dropout_p=dropout)
+    return pattern.queries.unpad(mixed.transpose(1, 2))
+
+
+def attention_probabilities(query: Tensor, key: Tensor, pattern: Pattern) -> Tensor:
+    """fp32 `(queries, heads, longest key)`, normalised over all visible keys.
+
+    To read only some rows of the attention matrix, pass those queries with a pattern from them to all the keys.
+    """
+    scores = torch.einsum("sqhd,skhd->shqk", pattern.queries.pad(query), pattern.keys.pad(key)).float()
+    scores = (scores * query.shape[-1] ** -0.5).masked_fill(~pattern.visible, -torch.inf)
+    return pattern.queries.unpad(scores.softmax(-1).transpose(1, 2))
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    queries, keys = pattern.queries, pattern.keys
+    window = (-1, 0) if pattern.kind == "causal" else (-1, -1)
+    mixed = varlen_attn(query, key, value, queries.offsets, keys.offsets, queries.longest, keys.longest, window_size=window)
+    assert isinstance(mixed, Tensor)
+    return mixed

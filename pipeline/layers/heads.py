@@ -1,0 +1,40 @@
+"""BERT's output heads."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.layers.transformer import LayerNorm, TransformerConfig
+
+
+class TiedHead(nn.Module):
+    """BERT's head transform, then a projection back through the input weights that it shares.
+
+    `weight` is a word table `(vocabulary, width)` or, if `transposed`, an input projection `(width, features)`.
+    """
+
+    def __init__(self, config: TransformerConfig, weight: nn.Parameter, transposed: bool = False) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.width, config.width)
+        self.norm = LayerNorm(config.width, config.norm_eps)
+        self.weight = weight
+        self.transposed = transposed
+        outputs = weight.shape[1 if transposed else 0]
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.flops_per_row = 2 * config.width * (config.width + outputs)
+
+    def forward(self, states: Tensor) -> Tensor:
+        weight = self.weight.T if self.transposed else self.weight
+        return F.linear(self.norm(F.gelu(self.dense(states))), weight, self.bias)
+
+
+class PairScorer(nn.Module):
+    """BERT's pooler and a linear score, on the first state of each sequence."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.pooler = nn.Linear(width, width)
+        self.score = nn.Linear(width, 1)
+
+    def forward(self, first_states: Tensor) -> Tensor:
+        return self.score(torch.tanh(self.pooler(first_states))).squeeze(-1).float()

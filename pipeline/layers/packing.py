@@ -1,0 +1,78 @@
+"""Where each sequence lies in a flat tensor of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Built in loader workers, so that a step never waits on the device for a shape."""
+
+    offsets: Tensor
+    """int32 `(sequences + 1,)`: where each sequence starts."""
+    sequence: Tensor
+    """`(tokens,)`: the sequence that holds each token."""
+    position: Tensor
+    """`(tokens,)`: each token's place in its sequence."""
+    slots: Tensor
+    """`(tokens,)`: each token's place in the flattened `real`."""
+    real: Tensor
+    """bool `(sequences, longest)`: true at tokens."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int] | np.ndarray) -> Packing:
+        lengths = np.asarray(lengths, dtype=np.int64)
+        if lengths.min() < 1:
+            raise ValueError("every sequence needs at least one token")
+        real = np.arange(lengths.max()) < lengths[:, None]
+        sequence, position = (np.ascontiguousarray(axis) for axis in real.nonzero())
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+        return cls(*map(torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)))
+
+    @property
+    def sequences(self) -> int:
+        return self.real.shape[0]
+
+    @property
+    def longest(self) -> int:
+        return self.real.shape[1]
+
+    @property
+    def tokens(self) -> int:
+        return self.slots.shape[0]
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    def pad(self, flat: Tensor) -> Tensor:
+        """`(tokens, ...)` to `(sequences, longest, ...)`, with zeros after each sequence."""
+        if self.tokens != self.real.numel():
+            flat = flat.new_zeros(self.real.numel(), *flat.shape[1:]).index_copy_(0, self.slots, flat)
+        return flat.unflatten(0, self.real.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        flat = padded.flatten(0, 1)
+        return flat if self.tokens == self.real.numel() else flat.index_select(0, self.slots)
+
+    def mean(self, states: Tensor, skip_first: bool = False) -> Tensor:
+        """fp32 `(sequences, width)`: the mean state of each sequence."""
+        padded = self.pad(states.float())
+        if skip_first:
+            return padded[:, 1:].sum(1) / (self.lengths[:, None] - 1)
+        return padded.sum(1) / self.lengths[:, None]
+
+
+def pack(arrays: Sequence[np.ndarray]) -> tuple[Tensor, Packing]:
+    return torch.from_numpy(np.concatenate(arrays)), Packing.of([len(array) for array in arrays])
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The concatenation of `arange(start, start + length)` over both arrays."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

@@ -1,0 +1,93 @@
+"""What training and the downstream tasks ask of every network."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor, nn
+
+from pipeline.backbones import Backbone
+from pipeline.layers.attention import Pattern
+from pipeline.layers.pretrained import TextWeights
+from pipeline.layers.transformer import TransformerConfig
+
+
+@dataclass(frozen=True)
+class ModelConfig(TransformerConfig):
+    """The keys that every recipe's `model` section has."""
+
+    text_weights: str | None = None
+    """A Hugging Face BERT-family model or folder, for the tokeniser and the text encoder's first weights."""
+    counted_words: int = 4000
+    """Without text weights, the vocabulary is this many of the shards' commonest words."""
+
+
+TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel")
+"""Model keys that saved weights do not depend on."""
+
+
+@dataclass(frozen=True)
+class Losses:
+    """What a forward pass gives for its objectives."""
+
+    by_group: dict[str, Tensor] = field(default_factory=dict)
+    """`(groups,)` losses."""
+    embeddings: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
+    """For each contrastive objective, its `(records, ...)` inputs. The recipe decides their pool of negatives."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The real tokens and frames of a batch, and the FLOPs of its forward and backward pass on them."""
+
+    tokens: int
+    flops: int
+
+
+class Network(nn.Module, ABC):
+    """A plain module whose forward pass takes its own batch type and the names of the objectives wanted."""
+
+    backbone: Backbone | None
+
+    def __init__(self, config: Any, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = None
+
+    @abstractmethod
+    def forward(self, batch: Any, objectives: Collection[str]) -> Losses: ...
+
+    @abstractmethod
+    def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
+        """`(pools,)` losses from this objective's `Losses.embeddings`, arranged as `(pools, records, ...)`."""
+
+    @abstractmethod
+    def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
+        """The modules that get a gradient. A stage freezes the rest, so no strategy waits for them."""
+
+    @abstractmethod
+    def load_text_weights(self, weights: TextWeights) -> None: ...
+
+    @abstractmethod
+    def work(self, batch: Any, objectives: Collection[str]) -> Work: ...
+
+    def features(self, video: Tensor) -> Tensor:
+        """fp32 `(rows, features)`, from stored features or, through the backbone, from uint8 frames."""
+        return (video if self.backbone is None else self.backbone(video)).float()
+
+    def backbone_flops(self, rows: int) -> int:
+        if self.backbone is None:
+            return 0
+        return rows * self.backbone.flops_per_row * (3 if next(self.backbone.parameters()).requires_grad else 1)
+
+
+@runtime_checkable
+class DualEncoder(Protocol):
+    """Embeds each side alone as `(sequences, width)`. The dot product of two embeddings scores the pair."""
+
+    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor: ...
+
+    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor: ...

@@ -1,0 +1,154 @@
+"""UniVL (Luo et al., 2020): a text encoder, a video encoder, a cross encoder over both, and a text decoder.
+
+Departures from the authors' code are listed in docs/models/univl.md.
+"""
+
+from collections.abc import Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.layers.attention import Pattern
+from pipeline.layers.decoder import Decoder
+from pipeline.layers.embeddings import Placement, TextEncoder
+from pipeline.layers.heads import PairScorer, TiedHead
+from pipeline.layers.pretrained import TextWeights
+from pipeline.layers.transformer import Encoder, LayerNorm, initialise_like_bert
+from pipeline.models.base import Losses, Network, Work
+from pipeline.models.univl.batch import CrossInputs, UniVLBatch
+from pipeline.models.univl.config import UniVLConfig
+from pipeline.objectives.completion import classification_loss, masked_frame_nce
+from pipeline.objectives.matching import bag_mil_nce, diagonal_cross_entropy
+
+
+class VideoEncoder(nn.Module):
+    def __init__(self, config: UniVLConfig, feature_width: int) -> None:
+        super().__init__()
+        self.input_norm = LayerNorm(feature_width, config.norm_eps)
+        self.projection = nn.Linear(feature_width, config.width)
+        self.placement = Placement(config, config.video_positions)
+        self.encoder = Encoder(config, config.video_layers)
+
+    def forward(self, features: Tensor, pattern: Pattern, hidden: Tensor | None = None) -> Tensor:
+        """`hidden` is bool `(frames, 1)`: frames to replace by zeros before the input norm."""
+        if hidden is not None:
+            features = features.masked_fill(hidden, 0)
+        projected = self.projection(self.input_norm(features))
+        return self.encoder(self.placement(projected, pattern.queries.position), pattern)
+
+
+class CrossEncoder(nn.Module):
+    def __init__(self, config: UniVLConfig) -> None:
+        super().__init__()
+        self.video_offset = config.cross_video_offset
+        self.placement = Placement(config, config.cross_positions, types=2)
+        self.encoder = Encoder(config, config.cross_layers)
+
+    def forward(self, text_states: Tensor, video_states: Tensor, batch: UniVLBatch, cross: CrossInputs) -> Tensor:
+        # A token's position does not depend on its partner, so each is embedded once for all its pairs.
+        words, frames = batch.text.queries.position, batch.frames.queries.position
+        positions = torch.cat([words, frames + self.video_offset])
+        types = torch.cat([torch.zeros_like(words), torch.ones_like(frames)])
+        states = self.placement(torch.cat([text_states, video_states]), positions, types)
+        return self.encoder(states, cross.pattern, cross.rows, cross.kept)
+
+
+class TextDecoder(nn.Module):
+    """It shares the text encoder's word and position tables, and has its own norm and head."""
+
+    def __init__(self, config: UniVLConfig, text_encoder: TextEncoder) -> None:
+        super().__init__()
+        self.words = text_encoder.words.weight
+        self.placement = Placement(config, config.text_positions)
+        self.placement.positions.weight = text_encoder.placement.positions.weight
+        self.decoder = Decoder(config, config.decoder_layers)
+        self.head = TiedHead(config, text_encoder.words.weight)
+
+    def forward(self, ids: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern) -> Tensor:
+        states = self.placement(F.embedding(ids, self.words), causal.queries.position)
+        return self.decoder(states, causal, memory, to_memory)
+
+
+class UniVL(Network):
+    config: UniVLConfig
+
+    def __init__(self, config: UniVLConfig, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__(config, vocabulary_size, feature_width)
+        self.text_encoder = TextEncoder(config, vocabulary_size, config.text_positions, config.text_layers)
+        self.video_encoder = VideoEncoder(config, feature_width)
+        self.cross_encoder = CrossEncoder(config)
+        self.text_decoder = TextDecoder(config, self.text_encoder)
+        self.word_head = TiedHead(config, self.text_encoder.words.weight)
+        self.frame_head = TiedHead(config, self.video_encoder.projection.weight, transposed=True)
+        self.pair_scorer = PairScorer(config.width)
+        self.apply(initialise_like_bert)
+
+    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
+        return self._scaled(pattern.queries.mean(self.text_encoder(ids, pattern), skip_first=True))
+
+    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
+        return self._embed_features(self.features(video), pattern)
+
+    def forward(self, batch: UniVLBatch, objectives: Collection[str]) -> Losses:
+        losses = Losses()
+        features = self.features(batch.video)
+        if "mil_nce" in objectives:
+            sides = self.embed_text(batch.ids, batch.text), self._embed_features(features, batch.frames)
+            losses.embeddings["mil_nce"] = tuple(side.unflatten(0, (-1, batch.bag_size)) for side in sides)
+        if (cross := batch.cross) is None:
+            return losses
+
+        text_states = self.text_encoder(cross.masked_ids, batch.text)
+        video_states = self.video_encoder(features, batch.frames, cross.frame_selected)
+        states = self.cross_encoder(text_states, video_states, batch, cross)
+        if "mlm" in objectives:
+            losses.by_group["mlm"] = classification_loss(self.word_head(cross.words.select(states)), cross.words)
+        if "mfm_nce" in objectives:
+            predictions, clean = self.frame_head(cross.frames.select(states)), self.video_encoder.input_norm(features)
+            losses.by_group["mfm_nce"] = masked_frame_nce(predictions, clean, cross.frame_group, cross.frames)
+        if "lr" in objectives:
+            memory = states[: cross.matched_tokens]
+            decoded = self.text_decoder(cross.decoder_ids, cross.decoder_pattern, memory, cross.decoder_to_memory)
+            losses.by_group["lr"] = classification_loss(self.text_decoder.head(decoded), cross.decoder_words)
+        if "align" in objectives:
+            scores = self.pair_scorer(states.index_select(0, cross.score_rows.flatten()))
+            losses.by_group["align"] = diagonal_cross_entropy(scores.view(cross.score_rows.shape))
+        return losses
+
+    def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
+        return bag_mil_nce(*embeddings)
+
+    def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
+        heads = {"mlm": self.word_head, "mfm_nce": self.frame_head, "lr": self.text_decoder, "align": self.pair_scorer}
+        used = [head for objective, head in heads.items() if objective in objectives]
+        return [self.text_encoder, self.video_encoder, *([self.cross_encoder] if used else []), *used]
+
+    def load_text_weights(self, weights: TextWeights) -> None:
+        weights.initialise(self.text_encoder, self.word_head)
+
+    def work(self, batch: UniVLBatch, objectives: Collection[str]) -> Work:
+        frames, cross, projection = batch.frames.queries.tokens, batch.cross, self.video_encoder.projection
+        tokens = batch.text.queries.tokens + frames
+        encoders = self.text_encoder.encoder.flops(batch.text) + self.video_encoder.encoder.flops(batch.frames)
+        encoders += 2 * frames * projection.in_features * projection.out_features
+        flops = encoders if "mil_nce" in objectives else 0
+        if cross is not None:
+            decoder = self.text_decoder
+            heads = {
+                "mlm": len(cross.words) * self.word_head.flops_per_row,
+                "mfm_nce": len(cross.frames) * self.frame_head.flops_per_row,
+                "lr": decoder.decoder.flops(cross.decoder_pattern, cross.decoder_to_memory)
+                + len(cross.decoder_words) * decoder.head.flops_per_row,
+                "align": 2 * cross.score_rows.numel() * self.config.width**2,
+            }
+            flops += encoders + self.cross_encoder.encoder.flops(cross.pattern, tokens, cross.kept)
+            flops += sum(cost for objective, cost in heads.items() if objective in objectives)
+        return Work(tokens, 3 * flops + self.backbone_flops(frames))
+
+    def _embed_features(self, features: Tensor, pattern: Pattern) -> Tensor:
+        return self._scaled(pattern.queries.mean(self.video_encoder(features, pattern)))
+
+    def _scaled(self, pooled: Tensor) -> Tensor:
+        temperature = self.config.temperature
+        return pooled if temperature is None else F.normalize(pooled, dim=-1) * temperature**-0.5

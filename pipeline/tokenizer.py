@@ -1,0 +1,70 @@
+"""Text to token ids, with a vocabulary from a pre-trained model or counted from the shards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from datamodules.errors import UserError
+from pipeline.layers.pretrained import from_hub
+
+_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+class TextTokenizer:
+    """`definition` is the content of a `tokenizer.json`."""
+
+    def __init__(self, definition: str) -> None:
+        self.definition = definition
+        self._tokenizer = Tokenizer.from_str(definition)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # A caption that says "[SEP]" stays text.
+        self.size: int = self._tokenizer.get_vocab_size()
+        self.cls_id = self._id_of("[CLS]", "<s>")
+        self.sep_id = self._id_of("[SEP]", "</s>")
+        self.mask_id = self._id_of("[MASK]", "<mask>")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return TextTokenizer, (self.definition,)
+
+    @classmethod
+    def pretrained(cls, name: str) -> TextTokenizer:
+        with from_hub(name) as transformers:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"{name} has no vocabulary file; add its tokenizer.json or vocab.txt")
+        return cls(tokenizer.backend_tokenizer.to_str())
+
+    @classmethod
+    def counted(cls, texts: Iterable[str], max_words: int) -> TextTokenizer:
+        """WordPiece over the commonest words, with single characters to spell the rest.
+
+        The library's own trainer breaks ties differently from run to run, so a run could not be repeated with it.
+        """
+        normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+        counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+        words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
+        characters = sorted({character for word in words for character in word})
+        pieces = dict.fromkeys([*_SPECIAL_TOKENS, *words, *characters, *(f"##{c}" for c in characters)])
+        tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+        tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, splitter, decoders.WordPiece()
+        tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+        return cls(tokenizer.to_str())
+
+    def sentence(self, text: str, max_tokens: int) -> np.ndarray:
+        """`[CLS] words [SEP]`, with the words cut to fit `max_tokens` in all."""
+        words = self._tokenizer.encode(text, add_special_tokens=False).ids[: max_tokens - 2]
+        return np.array([self.cls_id, *words, self.sep_id], dtype=np.int64)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(list(ids))
+
+    def _id_of(self, *spellings: str) -> int:
+        for spelling in spellings:
+            if (found := self._tokenizer.token_to_id(spelling)) is not None:
+                return found
+        raise UserError(f"the tokeniser has no {' or '.join(spellings)} token; use a BERT-family tokeniser")
