@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from datamodules.errors import BadSample
-from datamodules.media.source import Source
-from datamodules.media.track import VideoTrack, find_video_stream
-from datamodules.media.truncation import format_of, require_complete
+from datamodules.media.integrity import require_complete
+from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
+from datamodules.media.track import VideoTrack
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -37,7 +37,7 @@ def read_audio(file: BinaryIO, start: float, end: float, sample_rate: int) -> np
             return None
         if find_video_stream(container) is None:
             require_complete(source, container)
-            origin = (container.start_time or 0) / 1e6
+            origin = (container.start_time or 0) / MICROSECONDS
         else:
             with closing(VideoTrack(file)) as track:
                 origin = track.start_seconds
@@ -77,14 +77,14 @@ def _frames_from(source: Source, container: InputContainer, start: float) -> Ite
         raise BadSample("no decoder for the audio stream")
     stream.codec_context.thread_count = 1
     earliest = start - _WARM_UP_SECONDS
-    # Only these formats promise that a seek lands early enough. Matroska indexes its video alone.
-    if format_of(container) in ("mov", "matroska") and earliest > (container.start_time or 0) / 1e6:
+    # Other formats are read from their start, as a seek in them can land late or lose the sample count.
+    if earliest > (container.start_time or 0) / MICROSECONDS:
         if format_of(container) == "mov":
-            for other in container.streams.video:
-                other.discard = type(other.discard).all
             container.seek(int(earliest / stream.time_base), stream=stream)
-        else:
-            container.seek(int((earliest - _WARM_UP_SECONDS) * av.time_base))
+        elif format_of(container) == "matroska":
+            with suppress(av.FFmpegError):  # it indexes video alone, which may start later than the sound
+                container.seek(int(earliest * MICROSECONDS))
+    read_only(container, stream)
     first = True
     for packet in container.demux(stream):
         source.raise_failure()
@@ -102,12 +102,15 @@ def _resample(frames: Iterable[AudioFrame], start: float, sample_rate: int) -> I
     """Mono blocks, each with the position of its first sample counted from `start`."""
     import av
 
-    resampler, setup = None, None
+    resampler: av.AudioResampler | None = None
+    setup = None
     position, expected = 0, start
 
     def convert(frame: AudioFrame | None) -> Iterator[tuple[int, np.ndarray]]:
         nonlocal position
-        for block in resampler.resample(frame) if resampler else []:
+        if resampler is None:
+            return
+        for block in resampler.resample(frame):
             # FFmpeg's own float downmix would raise the level by 3 dB.
             channels = block.to_ndarray().reshape(block.samples, -1)
             yield position, channels @ np.full(channels.shape[1], 1 / channels.shape[1], dtype=np.float32)

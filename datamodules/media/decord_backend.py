@@ -21,7 +21,7 @@ class DecordVideo(Video):
         with closing(VideoTrack(io.BytesIO(self._content))) as track, track.source.reading():
             if not has_timed_packets(track):
                 raise BadSample(f"decord cannot time {track.decoder.name} in {track.format}; use the pyav decoder")
-            self._ticks = np.sort([packet.pts for packet in track.packets_from(track.origin)])
+            self._ticks = _frame_ticks(track)
         self._track = track
         self.info = track.info
 
@@ -35,6 +35,8 @@ class DecordVideo(Video):
         numbers, places = np.unique(np.searchsorted(self._ticks, ticks, side="right") - 1, return_inverse=True)
         try:
             reader = decord.VideoReader(io.BytesIO(self._content), width=width, height=height, num_threads=1)
+            if len(reader) != len(self._ticks):
+                raise BadSample("decord miscounts its frames; use the pyav decoder")
             pictures = reader.get_batch(numbers.tolist()).asnumpy()
         except decord.DECORDError as error:
             raise BadSample("decord cannot decode it") from error
@@ -42,3 +44,19 @@ class DecordVideo(Video):
 
     def close(self) -> None:
         self._content = b""
+
+
+def _frame_ticks(track: VideoTrack) -> np.ndarray:
+    """When each frame is shown, in ascending order. Refuses the layouts in which decord seeks to wrong frames."""
+    ticks, key_tick = [], track.origin
+    for packet in track.packets_from(track.origin):
+        if packet.pts is None:
+            raise BadSample("corrupt: a frame has no timestamp")
+        if packet.is_discard:
+            raise BadSample("decord cannot seek in a video cut by an edit list; use the pyav decoder")
+        if packet.is_keyframe:
+            key_tick = packet.pts
+        if packet.pts < key_tick:
+            raise BadSample("decord cannot seek in open groups of pictures; use the pyav decoder")
+        ticks.append(packet.pts)
+    return np.sort(ticks)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from datamodules.errors import BadSample
-from datamodules.media.track import VideoTrack, require_intact
+from datamodules.media.integrity import require_intact
+from datamodules.media.track import VideoTrack
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame

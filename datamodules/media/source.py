@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, BinaryIO
 from datamodules.errors import BadSample
 
 if TYPE_CHECKING:
+    from av import VideoStream
     from av.container import InputContainer
+    from av.stream import Stream
 
+MICROSECONDS = 1_000_000  # in a second: the unit of a container's times
 # Self-contained formats only: playlists and scripts (hls, dash, concat) make FFmpeg open whatever they name.
 _OPEN_OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif,flv,mpegts,mpeg,asf,ogg,wav,flac,mp3,aac",
@@ -98,3 +101,25 @@ class Source:
                 if self.bytes_at(0, 4).startswith(_PICTURE_SIGNATURES):
                     raise BadSample("a still picture, not a video") from error
                 raise BadSample("not a self-contained video file in a supported format") from error
+
+
+def format_of(container: InputContainer) -> str:
+    """FFmpeg's first name for the format: "mov" covers MP4, and "matroska" WebM."""
+    return container.format.name.partition(",")[0]
+
+
+def find_video_stream(container: InputContainer) -> VideoStream | None:
+    """The first video stream that is not cover art."""
+    from av.stream import Disposition
+
+    return next((each for each in container.streams.video if not each.disposition & Disposition.attached_pic), None)
+
+
+def read_only(container: InputContainer, stream: Stream) -> None:
+    """Let an MP4's index step over the other streams' bytes."""
+    from av.stream import Discard
+
+    if format_of(container) == "mov":
+        for other in container.streams:
+            if other is not stream:
+                other.discard = Discard.all

@@ -8,14 +8,13 @@ from itertools import chain, dropwhile
 from typing import TYPE_CHECKING, BinaryIO
 
 from datamodules.errors import BadSample
+from datamodules.media.integrity import require_complete, require_intact, require_whole, unbroken_packets
 from datamodules.media.orientation import Orientation
-from datamodules.media.source import Source
-from datamodules.media.truncation import format_of, require_complete
+from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
 from datamodules.media.video import VideoInfo
 
 if TYPE_CHECKING:
-    from av import Packet, VideoFrame, VideoStream
-    from av.container import InputContainer
+    from av import Packet, VideoFrame
 
 # Matroska rounds to milliseconds, so frame n can be stamped just after n / fps.
 _ROUNDING_SECONDS = 1e-3
@@ -23,13 +22,6 @@ _MISSING_TAIL_SECONDS = 0.5
 _LATEST_TICK = 2**60
 # These store no presentation times, and FFmpeg's guesses come out of order.
 _FORMATS_WITHOUT_PTS = ("avi", "asf")
-
-
-def find_video_stream(container: InputContainer) -> VideoStream | None:
-    """The first video stream that is not cover art."""
-    from av.stream import Disposition
-
-    return next((each for each in container.streams.video if not each.disposition & Disposition.attached_pic), None)
 
 
 class VideoTrack:
@@ -56,10 +48,7 @@ class VideoTrack:
         self.format = format_of(container)
         self.decoder = stream.codec_context
         self.decoder.thread_count = 1
-        if self.format == "mov":  # its index lets FFmpeg step over the other streams' bytes
-            for other in container.streams:
-                if other is not stream:
-                    other.discard = type(other.discard).all
+        read_only(container, stream)
 
     def close(self) -> None:
         self._container.close()
@@ -105,7 +94,7 @@ class VideoTrack:
         if self.format in ("mov", "gif") and self.stream.duration and self.stream.frames:
             return self.origin + self.stream.duration
         # Other headers give no length, or that of the longest stream, so read the last packets.
-        promised = (self._container.duration or 0) / 1e6
+        promised = (self._container.duration or 0) / MICROSECONDS
         for _ in self._seeks_back_from(self.origin + int(promised / self.time_base)):
             video_end, file_end = self._read_to_end()
             if video_end is not None:
@@ -117,14 +106,15 @@ class VideoTrack:
         return video_end if self.stores_pts else video_end + self.decoder.reorder_depth * self._frame_ticks
 
     def _read_to_end(self) -> tuple[int | None, float]:
-        """The video's last tick, if any of it lies ahead, and the last second of any stream."""
+        """The video's last tick, if a key frame lies ahead, and the last second of any stream."""
         video_end, file_end = None, 0.0
         for packet in self._container.demux():
             start = packet.pts if self.stores_pts else packet.dts
             if start is None:
                 continue
             end = start + (packet.duration or 0)
-            if packet.stream is self.stream:
+            if packet.stream is self.stream and (packet.is_keyframe or video_end is not None):
+                require_whole(packet)
                 end = start + (packet.duration or self._frame_ticks)
                 video_end = end if video_end is None else max(video_end, end)
             file_end = max(file_end, float(end * (packet.time_base or 0)))
@@ -146,8 +136,7 @@ class VideoTrack:
         import av
 
         step = self._frame_ticks
-        # A GIF's frames paint over each other, and a transport stream's clock may not be seekable to its start.
-        while self.format != "gif":
+        while self.format != "gif":  # whose frames paint over each other
             tick = max(tick, self.origin)
             try:
                 self._container.seek(tick if self.stores_pts else tick - self._decoder_delay, stream=self.stream)
@@ -162,12 +151,10 @@ class VideoTrack:
         yield True
 
     def _packets(self) -> Iterator[Packet]:
-        for packet in self._container.demux(self.stream):
+        for packet in unbroken_packets(self._container, self.stream, self._frame_ticks):
             self.source.raise_failure()
-            if packet.is_corrupt:
-                raise BadSample("truncated or corrupt: a frame's data is incomplete")
-            if packet.size:
-                yield packet
+            yield packet
+        self.source.raise_failure()
 
     def _packets_from_key_frame(self) -> Iterator[Packet]:
         return dropwhile(lambda packet: not packet.is_keyframe, self._packets())
@@ -207,8 +194,3 @@ class VideoTrack:
                 yield frame
             if packet is not None and packet.dts is not None and not self.stores_pts:
                 tick = packet.dts
-
-
-def require_intact(frame: VideoFrame) -> None:
-    if frame.is_corrupt:
-        raise BadSample("corrupt: the decoder had to invent part of a frame")

@@ -19,6 +19,13 @@ class VideoInfo:
     has_audio: bool
 
 
+def scaled_size(info: VideoInfo, short_side: int) -> tuple[int, int]:
+    """Width and height. They differ by an even number, so that a centred square has equal margins."""
+    margin = round(short_side * abs(info.width - info.height) / min(info.width, info.height) / 2)
+    long_side = short_side + 2 * margin
+    return (long_side, short_side) if info.width > info.height else (short_side, long_side)
+
+
 class Video(ABC):
     """An open video. Closing it leaves the underlying file open."""
 
@@ -43,8 +50,7 @@ class Video(ABC):
         frames = np.empty((len(seconds), size, size, 3), dtype=np.uint8)
         if not len(seconds):
             return frames
-        scale = size / min(self.info.width, self.info.height)
-        width, height = round(self.info.width * scale), round(self.info.height * scale)
+        width, height = scaled_size(self.info, size)
         left, top = round(crop[0] * (width - size)), round(crop[1] * (height - size))
         order = np.argsort(seconds)
         for position, picture in zip(order, self._pictures(seconds[order].tolist(), width, height), strict=True):
