@@ -13,6 +13,9 @@ from datamodules.media.source import Source
 from datamodules.media.track import VideoTrack
 from datamodules.media.video import Video
 
+# The share of frames that decord may replace with a neighbour. It documents no meaning for 0.
+_NO_REPEATED_FRAMES = 0.0001
+
 
 class DecordVideo(Video):
     def __init__(self, file: BinaryIO) -> None:
@@ -21,6 +24,10 @@ class DecordVideo(Video):
         with closing(VideoTrack(io.BytesIO(self._content))) as track, track.source.reading():
             if not has_timed_packets(track):
                 raise BadSample(f"decord cannot time {track.decoder.name} in {track.format}; use the pyav decoder")
+            # decord crashes on an offset outside the file, in any stream.
+            entries = (entry for stream in track.stream.container.streams for entry in stream.index_entries)
+            if not all(0 <= entry.pos <= source.size - entry.size for entry in entries):
+                raise BadSample("corrupt: the index points outside the file")
             self._ticks = _frame_ticks(track)
         self._track = track
         self.info = track.info
@@ -34,11 +41,14 @@ class DecordVideo(Video):
         ticks = [self._track.tick_at(time) for time in times]
         numbers, places = np.unique(np.searchsorted(self._ticks, ticks, side="right") - 1, return_inverse=True)
         try:
-            reader = decord.VideoReader(io.BytesIO(self._content), width=width, height=height, num_threads=1)
+            # A reader serves one call, as its thread would not survive a fork.
+            reader = decord.VideoReader(
+                io.BytesIO(self._content), width=width, height=height, num_threads=1, fault_tol=_NO_REPEATED_FRAMES
+            )
             if len(reader) != len(self._ticks):
                 raise BadSample("decord miscounts its frames; use the pyav decoder")
             pictures = reader.get_batch(numbers.tolist()).asnumpy()
-        except decord.DECORDError as error:
+        except (decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError) as error:
             raise BadSample("decord cannot decode it") from error
         return (pictures[place] for place in places)
 

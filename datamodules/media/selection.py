@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import tee
 from typing import TYPE_CHECKING
 
 from datamodules.errors import BadSample
@@ -12,6 +13,10 @@ from datamodules.media.track import VideoTrack
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame
+
+
+class _FrameMissing(Exception):
+    """The decoder took the packet of a wanted frame or key frame, and never gave the frame out."""
 
 
 def has_timed_packets(track: VideoTrack) -> bool:
@@ -25,18 +30,32 @@ def has_timed_packets(track: VideoTrack) -> bool:
 
 def frames_on_screen(track: VideoTrack, times: Iterable[float]) -> Iterator[VideoFrame]:
     """One frame for each of the ascending times. A frame that stays on screen repeats as the same object."""
-    select = _select_by_packet if has_timed_packets(track) else _select_by_frame
+    ticks: Iterator[int] = map(track.tick_at, times)
     with track.source.reading():
-        yield from select(track, map(track.tick_at, times))
+        if not has_timed_packets(track):
+            yield from _select_by_frame(track, ticks)
+            return
+        ticks, unanswered = tee(ticks)
+        try:
+            for frame in _select_by_packet(track, ticks):
+                next(unanswered)
+                yield frame
+        except _FrameMissing:
+            # With intra refresh, a "key frame" starts a gradual, inexact recovery. Only the file's start is safe.
+            ticks, unanswered = tee(unanswered)
+            for frame, tick in zip(_select_by_frame(track, ticks, may_seek=False), unanswered, strict=True):
+                if min(tick, track.end - 1) >= (frame.pts or 0) + 2 * frame.duration:
+                    raise BadSample("corrupt: a frame is missing") from None
+                yield frame
 
 
-def _select_by_frame(track: VideoTrack, ticks: Iterable[int]) -> Iterator[VideoFrame]:
+def _select_by_frame(track: VideoTrack, ticks: Iterable[int], may_seek: bool = True) -> Iterator[VideoFrame]:
     """Decode until a frame is too late: the one before it was on screen."""
     shown: VideoFrame | None = None
     upcoming: VideoFrame | None = None
     for tick in ticks:
-        if shown is None or (upcoming is not None and track.has_key_frame_between(upcoming.pts or 0, tick)):
-            frames = track.frames_from(tick)
+        if shown is None or (may_seek and upcoming and track.has_key_frame_between(upcoming.pts or 0, tick)):
+            frames = track.frames_from(tick if may_seek else track.origin)
             shown, upcoming = next(frames), next(frames, None)
         while upcoming is not None and (upcoming.pts or 0) <= tick:
             shown, upcoming = upcoming, next(frames, None)
@@ -95,13 +114,14 @@ class _SparseDecoder:
         self._requested: deque[int] = deque()
         self._decoded: deque[VideoFrame] = deque()
         self._key_pts: int | None = None
+        self._awaiting_key = False
 
     def request(self, wanted: int, packets: list[Packet]) -> Iterator[VideoFrame]:
         self._requested.append(wanted)
         yield from self._ready()
         for packet in packets:
             if self._key_pts is None:
-                self._key_pts = packet.pts
+                self._key_pts, self._awaiting_key = packet.pts, not packet.is_discard
             self._track.decoder.skip_frame = "NONREF" if self._can_skip and _shown_at(packet) < wanted else "DEFAULT"
             yield from self._send(packet)
 
@@ -111,7 +131,7 @@ class _SparseDecoder:
             yield from self._send(None)
             self._track.decoder.flush_buffers()
         if self._requested:
-            raise BadSample("corrupt: a frame is missing")
+            raise _FrameMissing
         self._decoded.clear()
         self._key_pts = None
 
@@ -119,6 +139,9 @@ class _SparseDecoder:
         for frame in self._track.decoder.decode(packet):
             # An open group of pictures starts with frames that depend on the group before it.
             if (frame.pts or 0) >= (self._key_pts or 0):
+                if self._awaiting_key and frame.pts != self._key_pts:
+                    raise _FrameMissing
+                self._awaiting_key = False
                 require_intact(frame)
                 self._decoded.append(frame)
         yield from self._ready()

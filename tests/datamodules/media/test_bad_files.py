@@ -84,6 +84,14 @@ def test_damage_raises_where_it_is_and_leaves_the_rest_readable(clips, tmp_path)
     assert not (tmp_path / "target.mp4").exists()
 
 
+def test_decord_is_not_given_an_index_that_points_outside_the_file(clips):
+    content = bytearray(clips["mp4 with its index last"])
+    second_audio_offset = content.rindex(b"stco") + 16
+    content[second_audio_offset] = 0x70
+    with pytest.raises(BadSample, match="outside the file"):
+        open_video(io.BytesIO(content), "decord")
+
+
 @given(data=st.data())
 def test_random_damage_raises_nothing_but_bad_sample(clips, data):
     content = bytearray(clips[data.draw(st.sampled_from(list(clips)))])

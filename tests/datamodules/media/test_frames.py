@@ -27,6 +27,7 @@ KINDS = {
     "mp4 with uneven times": {"options": B_FRAMES, "pts": UNEVEN},
     "mp4 that starts late": {"options": B_FRAMES, "pts": range(50, 50 + COUNT)},
     "mp4 with an edit list": {"options": B_FRAMES, "pts": range(-5, COUNT - 5)},
+    "mp4 with intra refresh": {"options": {"bf": "0", "x264-params": "intra-refresh=1"}},
     "fragmented mp4": {"container": "ismv", "options": B_FRAMES},
     "hevc": {"codec": "libx265", "options": {"x265-params": "log-level=none:pools=none", "preset": "ultrafast"}},
     "mkv": {"container": "matroska", "options": B_FRAMES, "sound": "libopus"},
