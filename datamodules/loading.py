@@ -9,7 +9,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, Dataset
 
-from datamodules.errors import StorageError, UserError
+from datamodules.errors import VidlangError
 from datamodules.parallel import die_with_parent
 
 T = TypeVar("T")
@@ -76,5 +76,5 @@ class _PlainErrors(Dataset[Any]):
     def __getitem__(self, number: int) -> Any:
         try:
             return self.dataset[number]
-        except (UserError, StorageError) as error:
+        except VidlangError as error:
             return error

@@ -1,6 +1,8 @@
-"""Choosing a device and a precision, and a device's peak rate."""
+"""Devices, their precision, their random state and their peak rate."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Literal
 
@@ -18,7 +20,9 @@ def pick_device(accelerator: str = "auto", index: int = 0) -> torch.device:
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if index >= (visible := torch.cuda.device_count()):
-        raise UserError(f"GPU {index} was asked for and this process sees {visible} GPUs; lower --devices or use the CPU")
+        raise UserError(
+            f"GPU {index} was asked for and this process sees {visible} GPUs; lower --devices or use the CPU"
+        )
     return torch.device("cuda", index)
 
 
@@ -28,6 +32,19 @@ def pick_precision(precision: Precision | Literal["auto"], device: torch.device)
     if device.type == "cpu":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from `seed` on the CPU, and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    half = DTYPES["bf16" if precision == "fp32" else precision]
+    return torch.autocast(device.type, half, enabled=precision != "fp32", cache_enabled=False)
 
 
 @cache

@@ -15,6 +15,7 @@ from datamodules.clip_readers import FrameReader, RowGrid, row_count
 from datamodules.errors import BadSample, UserError
 from datamodules.loading import load_in_order
 from datamodules.media import DEFAULT_DECODER
+from datamodules.parallel import available_cores
 from datamodules.progress import with_progress
 from datamodules.record import Record
 from datamodules.shards import storage
@@ -23,7 +24,8 @@ from datamodules.shards.shardset import ShardSet
 from datamodules.shards.writer import Problem, WriteReport, claim_folder, conclude, encode_features, write_shard
 from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM
-from pipeline.devices import pick_device
+from pipeline.devices import pick_device, seeded
+from pipeline.video_input import warn_if_coarse
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def extract(
     size: int | None = None,
     window: int | None = None,
     batch_frames: int | None = None,
-    workers: int = 1,
+    workers: int | None = None,
     device: str = "auto",
     decoder: str = DEFAULT_DECODER,
 ) -> WriteReport:
@@ -66,15 +68,17 @@ def extract(
         raise UserError(f"the stream name {stream!r} may hold only lower-case letters, digits and underscores")
     target = pick_device(device)
     claim_folder(out)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # So that random weights, if asked for, are the same for every split.
+    with seeded(0):  # So that random weights, if asked for, are the same for every split.
         network = build_backbone(backbone, weights, rate=rate, size=size, window=window).to(target)
     extractor = network.extractor
     if extractor.weights == RANDOM and weights is None:
         raise UserError(f"{backbone} has no published weights; give --weights a file, or `random` if you mean that")
+    warn_if_coarse(source, extractor)
 
     batch_rows = max(1, (batch_frames or (512 if target.type == "cuda" else 16)) // extractor.window)
     reader = FrameReader(RowGrid(rate, batch_rows), extractor.size, extractor.window, decoder=decoder)
+    if workers is None:
+        workers = min(8, available_cores()) if target.type == "cuda" else 1
     left_out: list[Problem] = []
     entries = []
     ticks = with_progress(range(len(source)), "Extracting", len(source))
@@ -97,9 +101,7 @@ class _Pieces:
 
     def __init__(self, shards: ShardSet, shard: int, reader: FrameReader) -> None:
         self.shards, self.shard, self.reader = shards, shard, reader
-        self.pieces = [
-            (number, first) for number in range(shards.counts[shard]) for first in self._first_rows(number)
-        ]
+        self.pieces = [(number, first) for number in range(shards.counts[shard]) for first in self._first_rows(number)]
 
     def _first_rows(self, number: int) -> range:
         try:

@@ -46,7 +46,9 @@ class TextTokenizer:
         The library's own trainer breaks ties differently from run to run, so a run could not be repeated with it.
         """
         normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-        counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+        counts = Counter(
+            word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+        )
         words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
         characters = sorted({character for word in words for character in word})
         pieces = dict.fromkeys([*_SPECIAL_TOKENS, *words, *characters, *(f"##{c}" for c in characters)])

@@ -53,7 +53,10 @@ class ShardFolder:
     @property
     def streams(self) -> dict[str, Extractor]:
         inherited = self.joined.streams if self.joined else {}
-        return {**self.manifest.streams, **{name: e for name, e in inherited.items() if name not in self.manifest.streams}}
+        return {
+            **self.manifest.streams,
+            **{name: e for name, e in inherited.items() if name not in self.manifest.streams},
+        }
 
     def read(self, name: str, record: int | str) -> StoredRecord:
         """The record of shard `name` with this number or key."""

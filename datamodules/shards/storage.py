@@ -36,6 +36,11 @@ def join(folder: str, name: str) -> str:
     return scheme + separator + posixpath.normpath(posixpath.join(path, name))
 
 
+def exists(location: str) -> bool:
+    filesystem, path = fsspec.url_to_fs(location)
+    return filesystem.exists(path)
+
+
 def size_of(location: str) -> int:
     filesystem, path = fsspec.url_to_fs(location)
     return filesystem.size(path)

@@ -43,7 +43,9 @@ class Backbone(nn.Module):
             with torch.no_grad(), FlopCounterMode(display=False) as counter:
                 width = self(torch.zeros(1, window, size, size, 3, dtype=torch.uint8)).shape[-1]
         except (RuntimeError, AssertionError) as error:
-            raise UserError(f"{name} cannot take {window} frames of {size} pixels ({error}); use its defaults") from error
+            raise UserError(
+                f"{name} cannot take {window} frames of {size} pixels ({error}); use its defaults"
+            ) from error
         self.flops_per_row = counter.get_total_flops()
         self.extractor = Extractor(name, weights, width, rate, size, window)
 

@@ -103,7 +103,9 @@ def _timm(name: str, weights: str | None) -> _Built:
     model_name = name.removeprefix("timm/")
     if ":" in model_name or not timm.is_model(model_name):
         others = ", ".join(("tiny", *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS))
-        raise UserError(f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or {others}")
+        raise UserError(
+            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or {others}"
+        )
     try:
         network = timm.create_model(model_name, pretrained=weights is None, num_classes=0)
     except Exception as error:  # The hub client raises its own and its HTTP library's errors.
@@ -130,4 +132,6 @@ def _load_file(network: nn.Module, name: str, weights: str | None, head: str | t
     try:
         network.load_state_dict(tensors | classifier)
     except RuntimeError as error:
-        raise UserError(f"{weights} does not hold the weights of {name}: {' '.join(str(error).split())[:300]}") from error
+        raise UserError(
+            f"{weights} does not hold the weights of {name}: {' '.join(str(error).split())[:300]}"
+        ) from error

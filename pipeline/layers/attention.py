@@ -117,6 +117,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
 
     queries, keys = pattern.queries, pattern.keys
     window = (-1, 0) if pattern.kind == "causal" else (-1, -1)
-    mixed = varlen_attn(query, key, value, queries.offsets, keys.offsets, queries.longest, keys.longest, window_size=window)
+    mixed = varlen_attn(
+        query, key, value, queries.offsets, keys.offsets, queries.longest, keys.longest, window_size=window
+    )
     assert isinstance(mixed, Tensor)
     return mixed

@@ -143,7 +143,9 @@ class TextWeights:
                 name, output_loading_info=True, trust_remote_code=False
             )
         # `transformers` fills what a file lacks with random values; those must not pass for pre-trained ones.
-        tensors = {_bert_name(k): tensor for k, tensor in model.state_dict().items() if k not in loading["missing_keys"]}
+        tensors = {
+            _bert_name(k): tensor for k, tensor in model.state_dict().items() if k not in loading["missing_keys"]
+        }
         if "roberta" in config.model_type:
             positions = "embeddings.position_embeddings.weight"
             tensors[positions] = tensors[positions][config.pad_token_id + 1 :]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -29,13 +29,12 @@ TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel")
 """Model keys that saved weights do not depend on."""
 
 
-@dataclass(frozen=True)
-class Losses:
-    """What a forward pass gives for its objectives."""
+class Losses(NamedTuple):
+    """What a forward pass gives. A tuple, because FSDP and ZeRO must find its tensors to hook the backward pass."""
 
-    by_group: dict[str, Tensor] = field(default_factory=dict)
+    by_group: dict[str, Tensor]
     """`(groups,)` losses."""
-    embeddings: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
+    embeddings: dict[str, tuple[Tensor, ...]]
     """For each contrastive objective, its `(records, ...)` inputs. The recipe decides their pool of negatives."""
 
 
@@ -76,12 +75,15 @@ class Network(nn.Module, ABC):
 
     def features(self, video: Tensor) -> Tensor:
         """fp32 `(rows, features)`, from stored features or, through the backbone, from uint8 frames."""
-        return (video if self.backbone is None else self.backbone(video)).float()
+        if video.is_floating_point():
+            return video.float()
+        assert self.backbone is not None
+        return self.backbone(video).float()
 
-    def backbone_flops(self, rows: int) -> int:
-        if self.backbone is None:
+    def backbone_flops(self, video: Tensor) -> int:
+        if self.backbone is None or video.is_floating_point():
             return 0
-        return rows * self.backbone.flops_per_row * (3 if next(self.backbone.parameters()).requires_grad else 1)
+        return len(video) * self.backbone.flops_per_row * (3 if next(self.backbone.parameters()).requires_grad else 1)
 
 
 @runtime_checkable

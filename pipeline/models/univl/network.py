@@ -91,7 +91,7 @@ class UniVL(Network):
         return self._embed_features(self.features(video), pattern)
 
     def forward(self, batch: UniVLBatch, objectives: Collection[str]) -> Losses:
-        losses = Losses()
+        losses = Losses({}, {})
         features = self.features(batch.video)
         if "mil_nce" in objectives:
             sides = self.embed_text(batch.ids, batch.text), self._embed_features(features, batch.frames)
@@ -144,7 +144,7 @@ class UniVL(Network):
             }
             flops += encoders + self.cross_encoder.encoder.flops(cross.pattern, tokens, cross.kept)
             flops += sum(cost for objective, cost in heads.items() if objective in objectives)
-        return Work(tokens, 3 * flops + self.backbone_flops(frames))
+        return Work(tokens, 3 * flops + self.backbone_flops(batch.video))
 
     def _embed_features(self, features: Tensor, pattern: Pattern) -> Tensor:
         return self._scaled(pattern.queries.mean(self.video_encoder(features, pattern)))

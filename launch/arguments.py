@@ -1,0 +1,162 @@
+"""The command line's grammar. Nothing here imports torch, so `--help` answers at once."""
+
+import sys
+from importlib import metadata
+from typing import NoReturn
+
+from jsonargparse import ArgumentParser
+from jsonargparse.typing import NonNegativeInt, PositiveInt
+
+from launch import exit_codes
+
+RECIPE_FLAGS = {
+    "steps": ("trainer.steps", "length of the whole run, which the stages share in the recipe's proportions"),
+    "seed": ("trainer.seed", "seed of the data order, the first weights and dropout"),
+    "strategy": ("trainer.strategy", "ddp, fsdp or deepspeed"),
+    "checkpoint_every": ("checkpoint.every", "steps between checkpoints"),
+    "log_every": ("trainer.log_every", "steps between lines of metrics.jsonl"),
+}
+"""Short spellings of recipe keys."""
+
+_SHARDS = "a prepared folder, a brace pattern or a URL"
+_RECIPE = "a shipped name such as univl/tiny, or a YAML file"
+_OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --model.dropout 0."
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        print(f"vidlang: {' '.join(message.split())}. See `vidlang COMMAND --help`", file=sys.stderr)
+        sys.exit(exit_codes.MISTAKE)
+
+
+def _prepare(parser: ArgumentParser) -> None:
+    parser.add_argument("format", help="table, msrvtt, howto100m or subtitles")
+    parser.add_argument(
+        "--annotations", help="the annotation file or folder; for subtitles, the videos' folder if left out"
+    )
+    parser.add_argument("--videos", required=True, help="the folder of video files")
+    parser.add_argument("--out", required=True, help="the folder to write shards to")
+    parser.add_argument("--split", help="keep only this split of the annotations")
+    parser.add_argument("--for", dest="recipe", help="store the size and frame rate that serve this recipe")
+    parser.add_argument("--keep_source", action="store_true", help="store the files as they are, without re-encoding")
+    parser.add_argument("--short_side", type=PositiveInt, help="pixels at most (256 unless --for is given)")
+    parser.add_argument("--fps", type=float, help="frames a second at most (10 unless --for is given)")
+    parser.add_argument("--crf", type=NonNegativeInt, help="H.264 quality; lower is finer (23)")
+    parser.add_argument("--shard_records", type=PositiveInt, default=2000, help="videos in a shard at most")
+    parser.add_argument("--shard_megabytes", type=float, default=1000.0, help="size at which a shard ends")
+    parser.add_argument("--workers", type=NonNegativeInt, help="processes (one for each core)")
+
+
+def _extract(parser: ArgumentParser) -> None:
+    parser.add_argument("shards", help=_SHARDS)
+    parser.add_argument("--backbone", required=True, help="a timm model such as resnet18, s3d, or torchvision/resnet50")
+    parser.add_argument("--out", required=True, help="the folder to write feature shards to")
+    parser.add_argument("--weights", help="a weights file, or `random`, in place of the published weights")
+    parser.add_argument("--stream", help="the name to store the features under (the backbone's)")
+    parser.add_argument("--rate", type=float, default=1.0, help="features for each second of video")
+    parser.add_argument("--size", type=PositiveInt, help="side of the frames in pixels (the backbone's own)")
+    parser.add_argument("--window", type=PositiveInt, help="frames behind each feature (the backbone's own)")
+    parser.add_argument("--batch_frames", type=PositiveInt, help="frames in a batch (512 on a GPU, 16 on a CPU)")
+    parser.add_argument("--workers", type=NonNegativeInt, help="decoding processes (1 on a CPU, up to 8 for a GPU)")
+    parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+
+
+def _check(parser: ArgumentParser) -> None:
+    parser.add_argument("shards", help=_SHARDS)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--workers", type=NonNegativeInt, help="processes (one for each core)")
+
+
+def _train(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help=_RECIPE)
+    parser.add_argument("--shards", help=f"required: {_SHARDS}")
+    parser.add_argument("--out", help="required: the run folder. The same command on the same folder continues the run")
+    parser.add_argument("--val_shards", help="shards to score retrieval on during training")
+    parser.add_argument("--init", help="a run, checkpoint or export whose weights a new run starts from")
+    parser.add_argument("--devices", type=PositiveInt, help="ranks on each host (every GPU, or one CPU process)")
+    for flag, (key, description) in RECIPE_FLAGS.items():
+        parser.add_argument(f"--{flag}", help=f"{description} ({key})")
+    parser.add_argument("--extend", action="store_true", help="lengthen the run to a larger --steps")
+    parser.add_argument(
+        "--allow_changes", action="store_true", help="continue although the recipe or the shards differ"
+    )
+    parser.add_argument("--dry_run", action="store_true", help="make every check, describe the job and stop")
+    parser.add_argument("--print_config", dest="show_recipe", action="store_true", help="print the resolved recipe")
+
+
+def _launch(parser: ArgumentParser) -> None:
+    parser.add_argument("scheduler", choices=["slurm"])
+    _train(parser)
+    parser.add_argument("--nodes", type=PositiveInt, required=True, help="hosts to ask for")
+    parser.add_argument("--partition", help="Slurm partition")
+    parser.add_argument("--account", help="Slurm account")
+    parser.add_argument("--time", help="time limit of each attempt, as sbatch spells it")
+    parser.add_argument("--cpus_per_task", type=PositiveInt, help="cores a rank (on GPUs, its workers and one more)")
+    parser.add_argument("--signal_seconds", type=PositiveInt, default=180, help="warning before the time limit")
+    parser.add_argument("--restarts", type=NonNegativeInt, default=3, help="retries after a crash, in one allocation")
+    parser.add_argument("--sbatch", action="append", help="another sbatch option, as --sbatch=--qos=low; may repeat")
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    parser.add_argument("task", choices=["retrieval"])
+    parser.add_argument("model", help="a run, a checkpoint or an export")
+    parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--best", action="store_true", help="use a run's best validated checkpoint, not its newest")
+    parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+    parser.add_argument("--workers", type=NonNegativeInt, default=1, help="loader processes")
+    parser.add_argument(
+        "--video.allow_other_extractor", type=bool, default=False, help="accept another extractor of the same width"
+    )
+
+
+def _export(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="a run or one of its checkpoints")
+    parser.add_argument("--out", required=True, help="the folder to write to")
+    parser.add_argument("--best", action="store_true", help="use the run's best validated checkpoint, not its newest")
+
+
+def _import(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help="the architecture, such as univl")
+    parser.add_argument("checkpoint", help="the authors' PyTorch or safetensors file")
+    parser.add_argument("--out", required=True, help="the folder to write an export to")
+    parser.add_argument("--heads", type=PositiveInt, help="attention heads (one for each 64 of width)")
+    parser.add_argument("--tokenizer", help="the Hugging Face model or folder whose vocabulary the weights use")
+    parser.add_argument("--allow_missing", action="store_true", help="start tensors that the file lacks at random")
+
+
+def _fetch(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help=_RECIPE)
+    parser.add_argument("--skip_backbone", action="store_true", help="for a run on stored features, which needs none")
+
+
+def _demo(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", default="univl", help="the architecture")
+    parser.add_argument("--out", default="vidlang-demo", help="the folder for its videos, shards and run")
+    parser.add_argument("--steps", type=PositiveInt, help="length of the run (the tiny recipe's)")
+
+
+_COMMANDS = {
+    "demo": (_demo, "Draw clips, shard them, pre-train and score retrieval, with no download"),
+    "prepare": (_prepare, "Write videos and their captions as shards"),
+    "extract": (_extract, "Store a backbone's features for every video of some shards"),
+    "check": (_check, "Read every record of some shards and name the bad ones"),
+    "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
+    "train": (_train, "Start a run, or continue it"),
+    "launch": (_launch, "Submit a run to Slurm"),
+    "evaluate": (_evaluate, "Score a run or an export"),
+    "export": (_export, "Write a run's model as safetensors with its config and tokeniser"),
+    "import": (_import, "Convert the authors' checkpoint to an export"),
+}
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(prog="vidlang", description="Video-language pre-training.", version=metadata.version("vidlang"))
+    subcommands = parser.add_subcommands(dest="command")
+    for name, (add_arguments, description) in _COMMANDS.items():
+        command = _Parser(description=description)
+        add_arguments(command)
+        subcommands.add_subcommand(name, command, help=description)
+    return parser

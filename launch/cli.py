@@ -1,0 +1,77 @@
+"""The `vidlang` command. Results go to standard output, and progress and logs to standard error."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from datamodules.errors import UserError, VidlangError
+from launch import commands, exit_codes
+from launch.arguments import build_parser
+
+_TAKES_RECIPE_KEYS = ("train", "launch", "fetch")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    _start_logging()
+    try:
+        rest, overrides = (
+            split_overrides(arguments) if set(arguments[:1]) & set(_TAKES_RECIPE_KEYS) else (arguments, {})
+        )
+        parsed = build_parser().parse_args(rest)
+        options = parsed[parsed.command]
+        for name, value in options.items():
+            if isinstance(value, int) and not isinstance(value, bool):
+                options[name] = int(value)  # The parser's own integer types are not plain data to YAML.
+        options.overrides, options.arguments = overrides, arguments
+        return getattr(commands, f"run_{parsed.command}")(options) or 0
+    except VidlangError as error:
+        if _is_first_rank() or not error.on_every_rank:
+            print(f"vidlang: {error}", file=sys.stderr)
+        return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.GAVE_UP
+    except KeyboardInterrupt:
+        return exit_codes.INTERRUPTED
+
+
+def split_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Take out each `--section.key VALUE`. Which keys exist depends on the recipe, which the parser has not seen."""
+    rest, overrides = [], {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not (match := re.fullmatch(r"--(\w+\.[^=\s]+)(?:=(.*))?", argument, re.DOTALL)):
+            rest.append(argument)
+            continue
+        value = next(remaining, None) if match[2] is None else match[2]
+        if value is None or (match[2] is None and value.startswith("--")):
+            raise UserError(f"{argument} needs a value, as in `{argument} true` or `{argument} 4`")
+        overrides.pop(match[1], None)  # The last one given also applies last.
+        overrides[match[1]] = value
+    return rest, overrides
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _LevelPrefix(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+class _CurrentStandardError(logging.Handler):
+    """Looks the stream up for each line, because a progress bar replaces it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _is_first_rank():
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _start_logging() -> None:
+    handler = _CurrentStandardError()
+    handler.setFormatter(_LevelPrefix())
+    for name in ("vidlang", "datamodules"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,157 @@
+"""What each command does. Each imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from datamodules.errors import UserError
+
+if TYPE_CHECKING:
+    from datamodules.shards.writer import WriteReport
+    from pipeline.tasks.retrieval import RetrievalResult
+
+log = logging.getLogger("vidlang")
+
+_PROBLEMS_SHOWN = 10
+
+
+def run_prepare(options: Any) -> None:
+    from datamodules.media import Encoding
+    from datamodules.preparing import prepare
+
+    chosen = {key: options[key] for key in ("short_side", "fps", "crf") if options[key] is not None}
+    if options.keep_source and (chosen or options.recipe):
+        raise UserError("--keep_source does not re-encode, so leave out --for, --short_side, --fps and --crf")
+    encoding = Encoding()
+    if options.recipe:
+        from pipeline.config.recipe import load_recipe
+
+        encoding = load_recipe(options.recipe).video.encoding()
+    report = prepare(
+        options.format,
+        options.annotations,
+        options.videos,
+        options.out,
+        split=options.split,
+        encoding=None if options.keep_source else replace(encoding, **chosen),
+        shard_records=options.shard_records,
+        shard_megabytes=options.shard_megabytes,
+        workers=options.workers,
+    )
+    _print_written(report, options.out)
+
+
+def run_extract(options: Any) -> None:
+    from pipeline.extraction import extract
+
+    keys = ("weights", "stream", "rate", "size", "window", "batch_frames", "workers", "device")
+    _print_written(extract(options.shards, options.backbone, options.out, **{k: options[k] for k in keys}), options.out)
+
+
+def _print_written(report: WriteReport, out: str) -> None:
+    from datamodules.shards.writer import LEFT_OUT_NAME
+
+    for what, problems in (("videos", report.left_out), ("captions", report.dropped_captions)):
+        if problems:
+            shown = "".join(f"\n  {problem.key}: {problem.reason}" for problem in problems[:_PROBLEMS_SHOWN])
+            log.warning(f"left out {len(problems)} {what}, all named in {Path(out) / LEFT_OUT_NAME}:{shown}")
+    left_out = f"; left out {len(report.left_out)} videos" if report.left_out else ""
+    print(f"Wrote {report.videos} videos with {report.captions} captions to {report.shards} shards in {out}{left_out}")
+
+
+def run_check(options: Any) -> None:
+    from datamodules.checking import check
+
+    report = check(options.shards, options.workers)
+    if options.json:
+        print(json.dumps(asdict(report)))
+        return
+    print(f"{report.videos} videos, {report.captions} captions and {report.seconds:.0f} s in {report.shards} shards")
+    for name, extractor in report.streams.items():
+        print(f"stream {name}: {extractor}, {extractor.rate:g} a second")
+    print(f"{len(report.bad)} bad", *(f"  {problem.key}: {problem.reason}" for problem in report.bad), sep="\n")
+
+
+def run_fetch(options: Any) -> None:
+    from pipeline.config.recipe import load_recipe
+    from pipeline.training.starting import fetch
+
+    fetched = fetch(load_recipe(options.recipe, options.overrides), backbone=not options.skip_backbone)
+    print(f"Fetched {', '.join(fetched)}" if fetched else f"{options.recipe} needs no download")
+
+
+def run_train(options: Any) -> int:
+    from launch.training import train_command
+
+    return train_command(options)
+
+
+def run_launch(options: Any) -> None:
+    from launch.slurm import launch_command
+
+    launch_command(options)
+
+
+def run_evaluate(options: Any) -> None:
+    from pipeline.tasks.retrieval import evaluate_retrieval
+
+    result = evaluate_retrieval(
+        options.model,
+        options.shards,
+        best=options.best,
+        device=options.device,
+        workers=options.workers,
+        allow_other_extractor=options.video.allow_other_extractor,
+    )
+    for problem in result.unreadable:
+        log.warning(f"could not score {problem.key}: {problem.reason}")
+    print(json.dumps(result.to_dict()) if options.json else retrieval_table(result))
+
+
+def retrieval_table(result: RetrievalResult) -> str:
+    unreadable = f" ({len(result.unreadable)} unreadable videos left out)" if result.unreadable else ""
+    rows = [
+        f"{label:8}" + "".join(f"{value:8.1f}" for value in scores.values())
+        for label, scores in (("model", result.scores), ("chance", result.chance))
+    ]
+    title = f"Text-to-video retrieval: {result.queries} captions over {result.clips} clips{unreadable}"
+    return "\n".join([title, " " * 8 + "".join(f"{name:>8}" for name in result.scores), *rows])
+
+
+def run_export(options: Any) -> None:
+    from pipeline.exporting import export
+
+    model = export(options.run, options.out, best=options.best)
+    print(f"Exported a {model.spec.architecture} that reads {model.spec.extractor} to {options.out}")
+
+
+def run_import(options: Any) -> None:
+    from pipeline.importing import import_checkpoint
+
+    report = import_checkpoint(
+        options.model,
+        options.checkpoint,
+        options.out,
+        heads=options.heads,
+        tokenizer=options.tokenizer,
+        allow_missing=options.allow_missing,
+    )
+    if report.model.text is None:
+        log.warning("the vocabulary is unknown, so the export cannot read text; name it with --tokenizer")
+    print(f"Imported a {options.model} that expects features from {report.model.spec.extractor} to {options.out}")
+    print(f"Missing: {', '.join(report.missing) or 'none'}\nUnexpected: {', '.join(report.unexpected) or 'none'}")
+
+
+def run_demo(options: Any) -> int:
+    from launch import exit_codes
+    from launch.demo import demo
+
+    result = demo(options.model, Path(options.out), options.steps)
+    if result is None:
+        return exit_codes.STOPPED
+    print(retrieval_table(result))
+    return 0

@@ -1,0 +1,8 @@
+"""What the command's exit status means. Any other status but 0 is a crash or a timeout, and worth a restart."""
+
+MISTAKE = 2
+GAVE_UP = 3
+"""Storage failed, or too many steps were not finite."""
+STOPPED = 75
+"""A signal stopped the job after a checkpoint. This is EX_TEMPFAIL: the same command continues the run."""
+INTERRUPTED = 130

@@ -1,0 +1,77 @@
+"""Ranks on one host, as child processes that never outlive their launcher."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+from datamodules.parallel import available_cores, die_with_parent
+from launch import exit_codes
+
+log = logging.getLogger("vidlang")
+
+_GRACE_SECONDS = 10
+"""After one rank fails, the time that the others get to print their own errors or stacks."""
+
+
+def vidlang_command() -> list[str]:
+    """The installed script. With `python -m`, a user's own launch.py or pipeline.py would shadow our packages."""
+    running = Path(sys.argv[0])
+    script = running.absolute() if running.name == "vidlang" else Path(sysconfig.get_path("scripts")) / "vidlang"
+    return [sys.executable, str(script)]
+
+
+def run_ranks(arguments: list[str], count: int) -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    defaults = {"OMP_NUM_THREADS": str(max(1, available_cores() // count))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    place = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+    ranks = [
+        subprocess.Popen(
+            [*vidlang_command(), *arguments],
+            env={**defaults, **os.environ, **place, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+            preexec_fn=die_with_parent,
+        )
+        for rank in range(count)
+    ]
+
+    def ask_to_stop(number: int, frame: object) -> None:
+        for rank in ranks:
+            rank.terminate()
+
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    for number in numbers:
+        signal.signal(number, ask_to_stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    return _wait(ranks)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """The status of the first rank to fail, or else of rank 0."""
+    failure, deadline = None, float("inf")
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        for number, status in enumerate(statuses):
+            if failure is None and status and status != exit_codes.STOPPED:
+                failure, deadline = status if status > 0 else 128 - status, time.monotonic() + _GRACE_SECONDS
+                if status < 0:
+                    log.warning(f"rank {number} was ended by {signal.Signals(-status).name}")
+        if None not in statuses:
+            return failure or statuses[0] or 0
+        if time.monotonic() > deadline:
+            for rank in ranks:
+                rank.kill()
+        time.sleep(0.05)

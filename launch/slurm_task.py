@@ -1,0 +1,46 @@
+"""Being a task of a Slurm job: taking a rank from srun, and requeueing the job."""
+
+import logging
+import os
+import re
+import subprocess
+
+from datamodules.errors import UserError
+
+log = logging.getLogger("vidlang")
+
+
+def adopt_rank() -> bool:
+    """If srun started this process as one of several tasks, set torchrun's variables from Slurm's."""
+    environment = os.environ
+    if "RANK" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return False
+    environment.update(
+        RANK=environment["SLURM_PROCID"],
+        LOCAL_RANK=environment["SLURM_LOCALID"],
+        WORLD_SIZE=environment["SLURM_STEP_NUM_TASKS"],
+    )
+    per_node = re.fullmatch(r"(\d+)(\(x\d+\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
+    if not per_node:
+        raise UserError("the nodes of this job have different numbers of tasks; give srun --ntasks-per-node")
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
+        raise UserError("under srun, export MASTER_ADDR and MASTER_PORT, or submit with `vidlang launch slurm`")
+    environment["LOCAL_WORLD_SIZE"] = per_node[1]
+    return True
+
+
+def requeue() -> None:
+    """Put this batch job back in the queue, unless Slurm is ending it: `scancel` also sends SIGTERM."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return
+    try:
+        state = _scontrol("show", "job", job).split()
+        if {"JobState=RUNNING", "BatchFlag=1", "Requeue=1"} <= set(state):
+            log.info(f"requeueing Slurm job {job}")
+            _scontrol("requeue", job)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning(f"could not requeue Slurm job {job} ({error}); submit it again to continue")
+
+
+def _scontrol(*arguments: str) -> str:
+    return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=True, timeout=60).stdout

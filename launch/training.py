@@ -1,0 +1,104 @@
+"""`vidlang train`: start the ranks if nobody has, or be one of them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from datamodules.errors import UserError
+from launch import exit_codes, slurm_task
+from launch.arguments import RECIPE_FLAGS
+from launch.local import run_ranks
+
+if TYPE_CHECKING:
+    from pipeline.config.recipe import Recipe
+    from pipeline.training.job import Job
+
+log = logging.getLogger("vidlang")
+
+
+def train_command(options: Any) -> int:
+    under_srun = slurm_task.adopt_rank()
+    try:
+        if options.show_recipe:
+            print(yaml.safe_dump(recipe_of(options).to_dict(), sort_keys=False), end="")
+            return 0
+        require_paths(options)
+        if not options.dry_run:
+            # Held until the run can act on them, so that a signal during start-up does not lose the allocation.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
+        is_rank = "RANK" in os.environ
+        devices = _ranks_here(options) if is_rank else _devices(options)
+        if devices > 1 and not is_rank and not options.dry_run:
+            return run_ranks(options.arguments, devices)
+        job = job_of(options)
+    except UserError as error:
+        error.on_every_rank = True
+        raise
+    if options.dry_run:
+        print(*job.dry_run(int(os.environ["WORLD_SIZE"]) if is_rank else devices), sep="\n")
+        return 0
+    return _run_rank(job, under_srun)
+
+
+def require_paths(options: Any) -> None:
+    if missing := [f"--{name}" for name in ("shards", "out") if not options[name]]:
+        raise UserError(f"training needs {' and '.join(missing)}; see `vidlang train --help`")
+
+
+def overrides_of(options: Any) -> dict[str, str]:
+    return options.overrides | {key: options[flag] for flag, (key, _) in RECIPE_FLAGS.items() if options[flag]}
+
+
+def recipe_of(options: Any) -> Recipe:
+    from pipeline.config.recipe import load_recipe
+
+    return load_recipe(options.recipe, overrides_of(options))
+
+
+def job_of(options: Any) -> Job:
+    from pipeline.training.job import Job
+
+    paths = options.shards, options.out, options.val_shards, options.init
+    return Job(recipe_of(options), *paths, allow_changes=options.allow_changes, extend=options.extend)
+
+
+def _ranks_here(options: Any) -> int:
+    started = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if options.devices not in (None, started):
+        raise UserError(
+            f"--devices is {options.devices} and the launcher started {started} on this host; make them agree"
+        )
+    return started
+
+
+def _devices(options: Any) -> int:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if not gpus or recipe_of(options).trainer.accelerator == "cpu":
+        return options.devices or 1
+    if (options.devices or 0) > gpus:
+        raise UserError(f"--devices is {options.devices} and this host shows {gpus} GPUs; use --devices {gpus}")
+    return options.devices or gpus
+
+
+def _run_rank(job: Job, under_srun: bool) -> int:
+    import torch.distributed as dist
+
+    result = job.run()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if os.environ.get("RANK", "0") != "0":
+        # srun ends the whole step at the first status but 0, and rank 0 has yet to requeue the job.
+        return 0 if result.finished or under_srun else exit_codes.STOPPED
+    if result.finished:
+        print(f"Finished {result.step} steps in {job.out}")
+        return 0
+    print(f"Stopped and saved at step {result.step} of {result.total_steps}; the same command continues", flush=True)
+    slurm_task.requeue()
+    return exit_codes.STOPPED

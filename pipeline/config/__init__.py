@@ -1,0 +1,1 @@
+"""Recipes: typed sections, and reading them from YAML with dotted overrides."""

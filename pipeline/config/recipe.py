@@ -1,0 +1,156 @@
+"""A recipe: defaults, then a YAML file, then dotted overrides."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from importlib import resources
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from datamodules.batching import BatchPlan
+from datamodules.errors import UserError
+from pipeline.config.parsing import parse_section, require_known, require_mapping
+from pipeline.config.sections import CheckpointConfig, OptimizerConfig, Stage, TrainerConfig, VideoConfig, WandbConfig
+from pipeline.models.registry import find_architecture
+
+ALL_STAGES = "all"
+RUN_SECTION = "run"
+"""What a run adds to its `config.yaml`. It is ignored here, so that the file is itself a recipe."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: str
+    model: Any
+    """The architecture's own config class, as is `data`."""
+    data: Any
+    video: VideoConfig
+    optimizer: OptimizerConfig
+    stages: dict[str, Stage]
+    trainer: TrainerConfig
+    checkpoint: CheckpointConfig
+    wandb: WandbConfig
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def data_in(self, stage: str) -> Any:
+        return parse_section(type(self.data), asdict(self.data) | self.stages[stage].data, f"stages.{stage}.data")
+
+    def stage_steps(self) -> dict[str, int]:
+        """The steps of each stage that runs. Each gets at least one if the run is long enough for that."""
+        own = {name: stage.steps for name, stage in self.stages.items() if stage.steps}
+        listed = sum(own.values())
+        total = self.trainer.steps or listed
+        ends = [0]
+        for number, end in enumerate(accumulate(own.values()), 1):
+            in_proportion = (2 * end * total + listed) // (2 * listed)
+            ends.append(min(total, max(ends[-1] + 1, min(in_proportion, total - (len(own) - number)))))
+        return {name: end - start for name, (start, end) in zip(own, pairwise(ends), strict=True) if end > start}
+
+    def plan(self, stage: str, world_size: int = 1) -> BatchPlan:
+        settings = self.stages[stage]
+        try:
+            plan = BatchPlan(settings.global_batch_size, settings.group_size, settings.groups_per_pass, world_size)
+        except UserError as error:
+            raise UserError(f"in stages.{stage}, {error}") from None
+        if plan.groups < world_size:
+            sizes = [n for n in range(2, plan.global_batch_size // world_size + 1) if plan.global_batch_size % n == 0]
+            smaller = f", or --stages.{stage}.group_size {sizes[-1]} (fewer negatives)" if sizes else ""
+            raise UserError(
+                f"stage {stage} has {plan.groups} groups a step, too few for {world_size} ranks; "
+                f"add --stages.{stage}.global_batch_size {world_size * plan.group_size}{smaller}"
+            )
+        return plan
+
+
+def shipped_recipes() -> list[str]:
+    folders = [folder for folder in resources.files("recipes").iterdir() if folder.is_dir()]
+    files = [f"{folder.name}/{file.name}" for folder in folders for file in folder.iterdir()]
+    return sorted(name.removesuffix(".yaml") for name in files if name.endswith(".yaml"))
+
+
+def load_recipe(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a shipped recipe such as `univl/tiny`, or a YAML file, and apply overrides such as `model.dropout`.
+
+    `stages.all.KEY` sets that key in every stage.
+    """
+    values = _read(os.fspath(recipe))
+    for key, value in (overrides or {}).items():
+        _override(values, key, value)
+    return recipe_from(values)
+
+
+def recipe_from(values: Mapping[str, Any]) -> Recipe:
+    require_known(values.keys() - {RUN_SECTION}, [field.name for field in fields(Recipe)], "")
+    architecture = find_architecture(values.get("architecture"))
+    stages = require_mapping(values.get("stages"), "stages")
+    recipe = Recipe(
+        architecture=values["architecture"],
+        model=parse_section(architecture.config_class, values.get("model"), "model"),
+        data=parse_section(architecture.data_class, values.get("data"), "data"),
+        video=parse_section(VideoConfig, values.get("video"), "video"),
+        optimizer=parse_section(OptimizerConfig, values.get("optimizer"), "optimizer"),
+        stages={str(name): parse_section(Stage, stage, f"stages.{name}") for name, stage in stages.items()},
+        trainer=parse_section(TrainerConfig, values.get("trainer"), "trainer"),
+        checkpoint=parse_section(CheckpointConfig, values.get("checkpoint"), "checkpoint"),
+        wandb=parse_section(WandbConfig, values.get("wandb"), "wandb"),
+    )
+    if ALL_STAGES in recipe.stages or not any(stage.steps for stage in recipe.stages.values()):
+        raise UserError(f"the recipe needs a stage with steps above zero, and none named {ALL_STAGES!r}")
+    for name, stage in recipe.stages.items():
+        require_known(stage.objectives, architecture.objectives, f"stages.{name}.objectives.", "objective")
+        require_known(stage.global_negatives, architecture.contrastive, "", "contrastive objective")
+        numbers = [*stage.objectives.values(), *stage.learning_rate_scales.values()]
+        if not stage.weights or not all(math.isfinite(number) and number >= 0 for number in numbers):
+            raise UserError(f"stages.{name} needs an objective weighted above zero, and no weight or scale below zero")
+        recipe.plan(name)
+        architecture.check_lengths(recipe.model, recipe.data_in(name), recipe.video)
+    return recipe
+
+
+def _read(recipe: str) -> dict[str, Any]:
+    if Path(recipe).is_file():
+        source: Any = Path(recipe)
+    else:
+        require_known([recipe], shipped_recipes(), "", "recipe or missing file")
+        source = resources.files("recipes") / f"{recipe}.yaml"
+    try:
+        return require_mapping(yaml.load(source.read_bytes(), _RecipeLoader), recipe)
+    except yaml.YAMLError as error:
+        raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """Refuses a key given twice, where YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second time")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _override(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    if parents[:1] == ["stages"] and len(parents) > 1:
+        stages = list(require_mapping(values.get("stages"), "stages"))
+        require_known(parents[1:2], [*stages, ALL_STAGES], "stages.", "stage")
+        if parents[1] == ALL_STAGES:
+            for stage in stages:
+                _override(values, ".".join(["stages", stage, *parents[2:], last]), copy.deepcopy(value))
+            return
+    for parent in parents:
+        # A copy, because YAML anchors can make two stages share one mapping.
+        values[parent] = require_mapping(values.get(parent), parent)
+        values = values[parent]
+    values[last] = value

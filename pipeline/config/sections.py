@@ -1,0 +1,151 @@
+"""The sections of a recipe that every architecture shares. docs/recipes.md describes each key."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from datamodules.errors import UserError
+from datamodules.media import DECODERS, DEFAULT_DECODER, Encoding
+
+
+def _require_at_least(section: object, prefix: str, **floors: float) -> None:
+    for key, floor in floors.items():
+        value = getattr(section, key)
+        if value is not None and not (math.isfinite(value) and value >= floor):
+            raise UserError(f"{prefix}{key} is {value}; it must be at least {floor}")
+
+
+@dataclass(frozen=True)
+class VideoConfig:
+    features: str = "auto"
+    """A stored stream's name; "auto" for whichever the shards have; "none" to run the backbone even so."""
+    feature_width: int | None = None
+    backbone: str = "tiny"
+    weights: str | None = None
+    train_backbone: bool = False
+    rate: float = 1.0
+    size: int = 224
+    window: int = 1
+    max_frames: int = 64
+    long_clips: Literal["first", "spread"] = "first"
+    random_crop: bool = False
+    decoder: str = DEFAULT_DECODER
+    allow_other_extractor: bool = False
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, "video.", rate=0.001, size=1, window=1, max_frames=1)
+        if self.decoder not in DECODERS:
+            raise UserError(f"video.decoder is {self.decoder!r}; use one of {', '.join(DECODERS)}")
+
+    def encoding(self) -> Encoding:
+        """Stored video that serves this input: a margin to crop from, and every sampled frame distinct."""
+        sampled = self.rate * self.window
+        # Samples fall in the middle of their intervals, which twice the rate hits exactly. That is cheap when low.
+        return Encoding(short_side=max(64, 2 * round(self.size * 4 / 7)), fps=sampled if sampled >= 8 else 2 * sampled)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "bertadam"] = "adamw"
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-6
+    weight_decay: float = 0.01
+    max_gradient_norm: float = 1.0
+    """Zero turns clipping off."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, "optimizer.", eps=1e-30, weight_decay=0, max_gradient_norm=0)
+        if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1):
+            raise UserError("optimizer.beta1 and optimizer.beta2 must be at least 0 and below 1")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the run with its own objectives, batch, optimiser state and schedule."""
+
+    steps: int
+    global_batch_size: int
+    group_size: int
+    learning_rate: float
+    objectives: dict[str, float]
+    """Weights. Zero turns an objective off."""
+    groups_per_pass: int = 1
+    global_negatives: list[str] = field(default_factory=list)
+    """Contrastive objectives whose negatives are the whole step's records instead of one group's."""
+    learning_rate_scales: dict[str, float] = field(default_factory=dict)
+    """Multipliers for top-level parts of the network."""
+    warmup: float = 0.1
+    decay: Literal["linear", "cosine", "none"] = "linear"
+    data: dict[str, Any] = field(default_factory=dict)
+    """Keys of the `data` section that differ in this stage."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, "a stage's ", steps=0, learning_rate=0, warmup=0)
+        if self.warmup > 1:
+            raise UserError(f"a stage's warmup is {self.warmup}; give it as a share of the stage's steps, up to 1")
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: weight for name, weight in self.objectives.items() if weight}
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    seed: int = 0
+    steps: int | None = None
+    """The length of the whole run, which the stages share in proportion. None is the sum of their own."""
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    zero_stage: int = 2
+    offload: bool = False
+    shard_size: int | None = None
+    """FSDP shards over this many neighbouring ranks and replicates across the rest. None is all ranks."""
+    activation_checkpointing: bool = False
+    compile: bool = False
+    deterministic: bool = False
+    workers: int = 2
+    log_every: int = 10
+    validate_every: int = 1000
+    max_bad_steps: int = 25
+    timeout_seconds: float = 1800
+
+    def __post_init__(self) -> None:
+        floors = {"seed": 0, "steps": 1, "shard_size": 1, "workers": 0, "log_every": 1, "validate_every": 1}
+        _require_at_least(self, "trainer.", **floors, max_bad_steps=1, timeout_seconds=1)
+        if self.zero_stage not in (1, 2, 3):
+            raise UserError(f"trainer.zero_stage is {self.zero_stage}; use 1, 2 or 3")
+        if self.strategy == "fsdp" and self.precision == "fp16":
+            raise UserError("FSDP trains in bf16 or fp32; use --trainer.precision bf16, or another strategy for fp16")
+        if self.offload and self.strategy != "deepspeed":
+            raise UserError("trainer.offload needs --strategy deepspeed")
+        if self.shard_size is not None and self.strategy != "fsdp":
+            raise UserError("trainer.shard_size needs --strategy fsdp")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int | None = None
+    minutes: float | None = 30
+    keep_last: int = 3
+    keep_best: int = 1
+    keep_every: int | None = None
+    folder: str | None = None
+    """A path or fsspec URL. None is `checkpoints` in the run folder."""
+    background: bool = True
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, "checkpoint.", every=1, minutes=0, keep_last=1, keep_best=0, keep_every=1)
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    log_checkpoints: bool = False

@@ -1,0 +1,1 @@
+"""UniVL: two encoders, a cross encoder and a decoder."""

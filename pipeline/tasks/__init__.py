@@ -1,0 +1,1 @@
+"""Downstream tasks, written against what a network can do."""

@@ -1,0 +1,86 @@
+"""One checkpoint's tensors in `torch.distributed.checkpoint` files, written and read without running stored code."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from datamodules.errors import UserError
+from datamodules.shards import storage
+
+# The library warns of this even when told so with `no_dist`.
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+WEIGHTS = "weights"
+"""The kind in a key `<kind>/<parameter name>`. The other kinds are the optimiser's moments."""
+
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size"} | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint does")
+        return super().find_class(module.removesuffix("._local"), name)
+
+
+class _Reader(FsspecReader):
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        content = storage.read_file(storage.join(location, ".metadata"))
+        try:
+            self.metadata: Metadata = _MetadataUnpickler(io.BytesIO(content)).load()
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise UserError(f"refusing the metadata of {location}: {error}") from error
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.metadata
+
+
+def write_tensors(location: str, tensors: dict[str, Tensor], group: Any) -> None:
+    """Every rank of `group` writes its own tensors and shards. If any of them fails, all raise OSError."""
+    writer = FsspecWriter(location, sync_files=False) if storage.is_remote(location) else dcp.FileSystemWriter(location)
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
+    except CheckpointException as failure:
+        rank, (error, _) = min(failure.failures.items())
+        raise OSError(f"rank {rank}: {error.__context__ or error}") from None
+
+
+def read_tensors(location: str, kinds: Collection[str]) -> dict[str, Tensor]:
+    """Whole CPU tensors for the keys `<kind>/<name>`, however they were sharded. Needs no other rank."""
+    reader = _Reader(location)
+    tensors = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in reader.metadata.state_dict_metadata.items()
+        if isinstance(entry, TensorStorageMetadata) and key.partition("/")[0] in kinds
+    }
+    try:
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    except CheckpointException as failure:
+        raise UserError(f"cannot read the tensors of {location}: {next(iter(failure.failures.values()))[0]}") from None
+    return tensors

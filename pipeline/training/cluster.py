@@ -1,0 +1,91 @@
+"""This process's place among the ranks, and the small collectives that keep them of one mind."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from datamodules.errors import UserError, VidlangError
+from pipeline.devices import pick_device
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Every rank must make each call on this, in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    group: Any = None
+    """A gloo group, so that agreeing on a flag never waits for the device."""
+    saving_group: Any = None
+    """Another, because the checkpoint thread's collectives must not interleave with the loop's."""
+
+    @classmethod
+    def join(cls, accelerator: str, timeout_seconds: float, always_group: bool) -> Cluster:
+        """Join the ranks that torchrun's variables describe. Without those, this process is the only one."""
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
+        if world_size == 1 and not always_group:
+            return cls(pick_device(accelerator))
+        rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if world_size % local_size:
+            raise UserError(f"{world_size} ranks do not divide into hosts of {local_size}; give every host as many")
+        device = pick_device(accelerator, local_rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        # Longer than the watchdog's, so that a stuck rank prints its stack before the others give up on it.
+        timeout = timedelta(seconds=timeout_seconds + 60)
+        if not dist.is_initialized():
+            alone: dict[str, Any] = {"store": dist.HashStore()} if world_size == 1 else {}
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, **alone)
+        return cls(device, rank, world_size, local_rank, local_size, *_side_groups(timeout))
+
+    def gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def sum(self, *numbers: float) -> list[float]:
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        if self.world_size > 1:
+            dist.all_reduce(totals, group=self.group)
+        return totals.tolist()
+
+    def on_every_rank(self, function: Callable[[], T]) -> T:
+        """Run `function` here. If it meets a user's or storage error on any rank, all ranks raise that error."""
+        result: Any = None
+        failure = None
+        try:
+            result = function()
+        except VidlangError as error:
+            failure = error
+        for error_somewhere in self.gather(failure):
+            if error_somewhere is not None:
+                error_somewhere.on_every_rank = True
+                raise error_somewhere
+        return result
+
+    def on_first_rank(self, function: Callable[[], T]) -> T:
+        """Run `function` on rank 0 and give every rank its result or its error."""
+        result: Any = self.on_every_rank(lambda: function() if self.rank == 0 else None)
+        return self.gather(result)[0]
+
+
+@cache
+def _side_groups(timeout: timedelta) -> tuple[Any, Any]:
+    return dist.new_group(backend="gloo", timeout=timeout), dist.new_group(backend="gloo", timeout=timeout)

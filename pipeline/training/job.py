@@ -1,0 +1,259 @@
+"""`train`: one job on a run folder, which starts the run or continues it."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from datamodules.errors import UserError
+from datamodules.files import make_writable_folder
+from datamodules.shards import storage
+from datamodules.shards.shardset import ShardSet
+from pipeline.config.recipe import Recipe, load_recipe
+from pipeline.devices import pick_device, pick_precision
+from pipeline.exporting import load
+from pipeline.models.base import TRAINING_ONLY_KEYS
+from pipeline.saved_model import SavedModel
+from pipeline.tasks.retrieval import RetrievalSet
+from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore
+from pipeline.training.checkpoint_writer import CheckpointWriter
+from pipeline.training.cluster import Cluster
+from pipeline.training.continuing import changes_since, continued_state, identity_of
+from pipeline.training.optimizer import check_scales
+from pipeline.training.preflight import Preflight
+from pipeline.training.reporting import Reporter
+from pipeline.training.run_folder import RunFolder
+from pipeline.training.stage import fit_stage, quiet_lightning
+from pipeline.training.starting import adopted_model, initialised_model, new_model, resized_model
+from pipeline.training.state import LoopState
+from pipeline.training.supervisor import Run
+from pipeline.training.tracking import Tracker
+from pipeline.training.watchdog import Watchdog
+from pipeline.video_input import open_reader
+
+log = logging.getLogger("vidlang")
+
+Location = str | os.PathLike[str]
+_REBUILDING_KEYS = ("model.", "video.features", "video.backbone", "video.weights", "video.size", "video.window")
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    step: int
+    total_steps: int
+    scores: dict[str, float]
+    """From the last validation."""
+
+    @property
+    def finished(self) -> bool:
+        """False if a signal stopped the job first. The same call then continues the run."""
+        return self.step >= self.total_steps
+
+
+def train(
+    recipe: Location,
+    shards: Location,
+    out: Location,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    val_shards: Location | None = None,
+    init: Location | None = None,
+    allow_changes: bool = False,
+    extend: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> TrainResult:
+    """Train `recipe` with dotted `overrides` in the run folder `out`, continuing from its newest checkpoint.
+
+    Under torchrun, every rank makes this same call. `init` gives a new run its first weights.
+    """
+    job = Job(load_recipe(recipe, overrides), shards, out, val_shards, init, allow_changes, extend)
+    return job.run(callbacks)
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    shards: Location
+    out: Location
+    val_shards: Location | None = None
+    init: Location | None = None
+    allow_changes: bool = False
+    extend: bool = False
+
+    def __post_init__(self) -> None:
+        if storage.is_remote(os.fspath(self.out)):
+            raise UserError("--out must be a folder on disk; keep checkpoints at a URL with --checkpoint.folder URL")
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.out).expanduser().resolve())
+
+    @property
+    def store(self) -> CheckpointStore:
+        return CheckpointStore(storage.absolute(self.recipe.checkpoint.folder or str(self.folder.path / "checkpoints")))
+
+    def dry_run(self, world_size: int) -> list[str]:
+        """Make every check that a job of `world_size` ranks would, change nothing, and describe the job."""
+        self._check_cluster(world_size)
+        shards, val_shards = self._open_shards(verify=True)
+        nearest = next(path for path in (self.folder.path, *self.folder.path.parents) if path.exists())
+        make_writable_folder(nearest)
+        with quiet_lightning():
+            preflight = self._preflight(shards, self._newest_checkpoint(claim=False), world_size)
+        if val_shards:
+            open_reader(preflight.model.spec, val_shards)
+        preflight.check()
+        return [*preflight.describe(), f"the job would start from step {preflight.state.step}"]
+
+    def run(self, callbacks: Sequence[Callback] = ()) -> TrainResult:
+        trainer = self.recipe.trainer
+        watchdog = Watchdog(trainer.timeout_seconds)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(watchdog.watching())
+            cleanup.enter_context(quiet_lightning())
+            cluster = Cluster.join(trainer.accelerator, trainer.timeout_seconds, always_group=trainer.strategy != "ddp")
+            cluster.on_every_rank(lambda: self._check_cluster(cluster.world_size))
+            shards, val_shards = cluster.on_every_rank(lambda: self._open_shards(verify=cluster.rank == 0))
+            cluster.on_first_rank(lambda: cleanup.enter_context(self.folder.locked()))
+            checkpoint = cluster.on_first_rank(lambda: self._newest_checkpoint(claim=True))
+            preflight = cluster.on_every_rank(lambda: self._preflight(shards, checkpoint, cluster.world_size))
+            model, reader, state = preflight.model, preflight.reader, preflight.state
+            if checkpoint is not None and state.step >= state.total_steps:
+                cluster.on_first_rank(lambda: self.store.prune(self.recipe.checkpoint))
+                log.info(f"the run is complete at step {state.step}; to lengthen it, add --extend and a larger --steps")
+                return TrainResult(state.step, state.total_steps, checkpoint.fields["validation"])
+            validation = val_shards and RetrievalSet(
+                val_shards,
+                open_reader(model.spec, val_shards),
+                model.tokenizer,
+                model.spec.data.max_tokens,
+                trainer.workers,
+            )
+
+            tracker = Tracker(self.recipe.wandb)
+            cleanup.push(lambda kind, error, traceback: tracker.close(failed=error is not None))
+            run_id, known_skips = cluster.on_first_rank(lambda: self._open_run(preflight, checkpoint, tracker))
+            writer = CheckpointWriter(self.store, self.recipe.checkpoint, cluster, tracker.log_checkpoint)
+            reporter = Reporter(self.folder if cluster.rank == 0 else None, tracker, known_skips)
+            identity = identity_of(self.recipe, shards) | {"id": run_id}
+            run = Run(
+                self.recipe,
+                model.spec,
+                model.tokenizer,
+                state,
+                cluster,
+                reporter,
+                writer,
+                watchdog,
+                validation or None,
+                identity,
+            )
+            while True:
+                try:
+                    fit_stage(run, model, checkpoint, shards, reader, known_skips, callbacks)
+                finally:
+                    writer.wait()  # Also after a failure: a save that was under way is worth finishing.
+                watchdog.rest()
+                gc.collect()  # The Trainer's cycles hold the stage's device memory.
+                if run.stopped or state.step == state.total_steps:
+                    # Together, because a launcher ends all ranks as soon as one exits.
+                    cluster.on_first_rank(lambda: tracker.close(failed=False))
+                    return TrainResult(state.step, state.total_steps, run.scores)
+                # The next stage starts from the checkpoint, exactly as a job restarted at this point would.
+                checkpoint = cluster.on_first_rank(lambda: Checkpoint.open(self.store.location_of(state.step)))
+                model = checkpoint.model()
+
+    def _check_cluster(self, world_size: int) -> None:
+        for stage in self.recipe.stage_steps():
+            self.recipe.plan(stage, world_size)
+        trainer = self.recipe.trainer
+        if world_size % (trainer.shard_size or 1):
+            raise UserError(f"{world_size} ranks do not divide into sets of trainer.shard_size {trainer.shard_size}")
+        if trainer.strategy == "deepspeed":
+            from pipeline.training.zero import require_deepspeed
+
+            require_deepspeed()
+
+    def _open_shards(self, verify: bool) -> tuple[ShardSet, ShardSet | None]:
+        shards, val_shards = ShardSet(self.shards), None if self.val_shards is None else ShardSet(self.val_shards)
+        for opened in (shards, val_shards):
+            if verify and opened is not None:
+                opened.require_whole()
+        return shards, val_shards
+
+    def _newest_checkpoint(self, claim: bool) -> Checkpoint | None:
+        store, config = self.store, self.folder.read_config()
+        checkpoint = store.newest_whole(set_damaged_aside=claim)
+        if checkpoint is None and config and (earlier := config["run"]["checkpoints"]) != store.location:
+            moved_with_run = not config["checkpoint"]["folder"] and not self.recipe.checkpoint.folder
+            if not moved_with_run and CheckpointStore(earlier).steps():
+                raise UserError(f"this run keeps its checkpoints in {earlier}; add --checkpoint.folder {earlier}")
+        return checkpoint
+
+    def _preflight(self, shards: ShardSet, checkpoint: Checkpoint | None, world_size: int) -> Preflight:
+        recipe = self.recipe
+        if checkpoint is None:
+            state = LoopState(recipe.stage_steps())
+            model = (
+                new_model(recipe, shards) if self.init is None else initialised_model(load(self.init), recipe, shards)
+            )
+        else:
+            state = continued_state(checkpoint, recipe, shards, self.allow_changes, self.extend)
+            model = self._continued_model(checkpoint, shards)
+        for stage in recipe.stages.values():
+            check_scales(stage, model.weights)
+        device = pick_device("auto" if recipe.trainer.accelerator == "cuda" else recipe.trainer.accelerator)
+        precision = pick_precision(recipe.trainer.precision, device)
+        reader = open_reader(model.spec, shards)
+        return Preflight(recipe, model, shards, reader, state, self.store.location, world_size, precision)
+
+    def _continued_model(self, checkpoint: Checkpoint, shards: ShardSet) -> SavedModel:
+        changed = changes_since(checkpoint, self.recipe, shards).keys() - {f"model.{key}" for key in TRAINING_ONLY_KEYS}
+        adapt = resized_model if any(key.startswith(_REBUILDING_KEYS) for key in changed) else adopted_model
+        return adapt(checkpoint.model(), self.recipe, shards)
+
+    def _open_run(
+        self, preflight: Preflight, checkpoint: Checkpoint | None, tracker: Tracker
+    ) -> tuple[str, dict[tuple[int, str], str]]:
+        """Rank 0's first writes, made only once nothing can be refused any more."""
+        folder, store, recipe, state = self.folder, self.store, self.recipe, preflight.state
+        preflight.check()
+        store.require_writable()
+        for line in preflight.describe():
+            log.info(line)
+        if checkpoint is not None:
+            log.info(f"continuing from {checkpoint.location}")
+        facts = {
+            "shards": os.fspath(self.shards),
+            "val_shards": self.val_shards and os.fspath(self.val_shards),
+            "init": self.init and os.fspath(self.init),
+            "checkpoints": store.location,
+            "stage_steps": state.stage_steps,
+            "ranks": preflight.world_size,
+            "versions": _versions(),
+        }
+        folder.write_config(recipe.to_dict(), facts)
+        run_id = folder.run_id(checkpoint.fields["run"]["id"] if checkpoint else None)
+        known_skips = folder.rewind(state.step, state.position)
+        store.prune(recipe.checkpoint)
+        tracker.open(folder.path, run_id, recipe.to_dict())
+        return run_id, known_skips
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in ("vidlang", "torch", "lightning", "deepspeed", "numpy", "av", "timm", "transformers"):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,109 @@
+"""One fused Adam for every strategy, and its schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from pipeline.config.parsing import require_known
+from pipeline.config.sections import OptimizerConfig, Stage
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_SO_LATE_THAT_BIAS_CORRECTION_IS_ONE = 1e9
+
+
+def learning_rate_at(stage: Stage, step: int, steps: int) -> float:
+    """The rate for the stage's update number `step`, counted from 0. No update has a rate of zero."""
+    warmup = math.ceil(round(stage.warmup * steps, 6))
+    if step < warmup:
+        return stage.learning_rate * (step + 1) / warmup
+    done = (step - warmup) / (steps - warmup)
+    return (
+        stage.learning_rate * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "none": 1}[stage.decay]
+    )
+
+
+def check_scales(stage: Stage, parameter_names: Iterable[str]) -> None:
+    # A recipe that scales its backbone also serves shards with stored features, where there is none.
+    parts = dict.fromkeys([*(name.split(".")[0] for name in parameter_names), "backbone"])
+    require_known(stage.learning_rate_scales, parts, "learning_rate_scales.", "network part")
+
+
+def parameter_groups(network: nn.Module, config: OptimizerConfig, stage: Stage) -> list[dict[str, Any]]:
+    """Trainable parameters by learning-rate scale and decay. Biases and norms, the vectors, do not decay."""
+    groups = defaultdict(list)
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            scale = stage.learning_rate_scales.get(name.split(".")[0], 1.0)
+            groups[scale, config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+    return [{"params": members, "scale": scale, "weight_decay": decay} for (scale, decay), members in groups.items()]
+
+
+class Adam(torch.optim.Optimizer):
+    """AdamW or, without bias correction, BertAdam.
+
+    Its only state is the two moments, which is what lets one checkpoint serve every strategy: the loop tells it the
+    step. A parameter with no gradient is updated as if it had a zero one, as it is under ZeRO.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self.config = config
+        self.begin_step(0, 0.0)
+
+    def begin_step(self, step: int, learning_rate: float) -> None:
+        self._earlier_steps = step if self.config.name == "adamw" else _SO_LATE_THAT_BIAS_CORRECTION_IS_ONE
+        self._divisor: Tensor | None = None
+        self._skip: Tensor | None = None
+        for group in self.param_groups:
+            group["lr"] = learning_rate * group["scale"]
+
+    def clip(self, gradient_norm: Tensor) -> None:
+        """Have the kernel clip this step's gradients, or skip the step if they are not finite, with no host sync."""
+        norm = gradient_norm.float()
+        self._skip = (~norm.isfinite()).float()
+        if self.config.max_gradient_norm:
+            self._divisor = ((norm + 1e-6) / self.config.max_gradient_norm).clamp(min=1)
+
+    def moments_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        if not self.state[parameter]:
+            self.state[parameter].update({name: torch.zeros_like(parameter) for name in MOMENTS})
+        return self.state[parameter]
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if parameters := group["params"]:
+                gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+                first, second = ([local_part(self.moments_of(p)[name]) for p in parameters] for name in MOMENTS)
+                steps = torch.full((len(parameters),), float(self._earlier_steps), device=first[0].device)
+                adamw(
+                    [local_part(parameter) for parameter in parameters],
+                    [local_part(gradient) for gradient in gradients],
+                    first,
+                    second,
+                    [],
+                    list(steps.unbind()),
+                    fused=True,
+                    grad_scale=self._divisor,
+                    found_inf=self._skip,
+                    amsgrad=False,
+                    beta1=self.config.beta1,
+                    beta2=self.config.beta2,
+                    lr=group["lr"],
+                    weight_decay=group["weight_decay"],
+                    eps=self.config.eps,
+                    maximize=False,
+                )
+        return loss
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or a plain tensor itself."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

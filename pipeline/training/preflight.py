@@ -1,0 +1,103 @@
+"""What a job will do and need, worked out before its first step."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from datamodules.clip_readers import ClipReader, FeatureReader
+from datamodules.errors import UserError
+from datamodules.shards import storage
+from datamodules.shards.shardset import ShardSet
+from pipeline.config.recipe import Recipe
+from pipeline.devices import Precision
+from pipeline.saved_model import SavedModel
+from pipeline.training.state import LoopState
+
+log = logging.getLogger("vidlang")
+
+
+@dataclass(frozen=True)
+class Preflight:
+    recipe: Recipe
+    model: SavedModel
+    shards: ShardSet
+    reader: ClipReader
+    state: LoopState
+    checkpoints: str
+    world_size: int
+    precision: Precision
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self.model.weights.values())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.parameters  # Weights and two moments, in fp32.
+
+    def check(self) -> None:
+        self._check_disk()
+        largest = max(self.recipe.stages[name].global_batch_size for name in self.state.stage_steps)
+        if len(self.shards) < largest:
+            log.warning(
+                f"the shards hold {len(self.shards)} records, fewer than a batch of {largest}. Records repeat within a "
+                "step and can be their own negatives"
+            )
+
+    def memory_bytes(self) -> dict[str, float]:
+        """An estimate of weights, gradients and moments on each device, under each strategy. Activations add to it."""
+        ranks, shard_size = self.world_size, self.recipe.trainer.shard_size or self.world_size
+        stored, master = (4, 4) if self.precision == "fp32" else (2, 4)
+        optimiser = 0 if self.recipe.trainer.offload else (master + 8) / ranks
+        per_parameter = {
+            "ddp": 16,
+            "fsdp": 16 / shard_size,
+            "zero 1": 2 * stored + optimiser,
+            "zero 2": stored + stored / ranks + optimiser,
+            "zero 3": 2 * stored / ranks + optimiser,
+        }
+        return {name: size * self.parameters for name, size in per_parameter.items()}
+
+    def describe(self) -> list[str]:
+        recipe, extractor, ranks = self.recipe, self.model.spec.extractor, self.world_size
+        source = "stored features" if isinstance(self.reader, FeatureReader) else "frames through the backbone"
+        lines = [
+            f"{recipe.architecture}: {self.parameters / 1e6:.1f}M parameters in {self.precision}; ranks: {ranks}",
+            f"data: {len(self.shards)} records in {len(self.shards.shards)} shards, as {source}: {extractor}",
+        ]
+        for name, steps in self.state.stage_steps.items():
+            plan = recipe.plan(name, self.world_size)
+            lines.append(
+                f"stage {name}: {steps} steps of {plan.groups} groups of {plan.group_size} records, "
+                f"with {', '.join(recipe.stages[name].weights)}; passes a step: {plan.passes}"
+            )
+        memory = ", ".join(f"{name} {_size(size)}" for name, size in self.memory_bytes().items())
+        return [
+            *lines,
+            f"estimated memory a device, before activations: {memory}",
+            f"checkpoints: up to {_size(self.checkpoint_bytes)} each, in {self.checkpoints}",
+        ]
+
+    def _check_disk(self) -> None:
+        if storage.is_remote(self.checkpoints):
+            return
+        path, config = Path(self.checkpoints), self.recipe.checkpoint
+        free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+        if free < self.checkpoint_bytes:
+            raise UserError(
+                f"{path} has {_size(free)} free and a checkpoint takes {_size(self.checkpoint_bytes)}; "
+                "make room, or keep checkpoints elsewhere with --checkpoint.folder"
+            )
+        kept = (
+            config.keep_last
+            + config.keep_best
+            + (self.state.total_steps // config.keep_every if config.keep_every else 0)
+        )
+        held = sum(1 for _ in path.glob("step-*"))
+        if free < (needed := (kept + 1 - held) * self.checkpoint_bytes):
+            log.warning(f"{path} has {_size(free)} free and the checkpoints to keep may take {_size(needed)}")
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

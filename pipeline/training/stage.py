@@ -1,0 +1,149 @@
+"""One stage of a run as one `Trainer.fit`, with its own network, wrapping and optimiser."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from datamodules.clip_readers import ClipReader
+from datamodules.shards.shardset import ShardSet
+from datamodules.training_data import VideoTextDataModule
+from pipeline.config.recipe import Recipe
+from pipeline.devices import Precision, pick_precision
+from pipeline.layers.transformer import Layer
+from pipeline.models.base import Network
+from pipeline.models.registry import find_architecture
+from pipeline.saved_model import SavedModel
+from pipeline.training.checkpoint_format import read_tensors
+from pipeline.training.checkpoint_store import Checkpoint
+from pipeline.training.cluster import Cluster
+from pipeline.training.module import StageSettings
+from pipeline.training.optimizer import MOMENTS
+from pipeline.training.strategies import FullySharded, JoinedEnvironment, OneDevice, Replicated
+from pipeline.training.supervisor import Run, Supervisor
+
+log = logging.getLogger("vidlang")
+
+_NEEDLESS_WARNINGS = (
+    ".*module.s. in eval mode.*",  # A backbone always is.
+    ".*GPU available but not used.*",
+    ".*number of training batches.*",
+    ".*LeafSpec.*",
+)
+
+
+def fit_stage(
+    run: Run,
+    model: SavedModel,
+    checkpoint: Checkpoint | None,
+    shards: ShardSet,
+    reader: ClipReader,
+    known_skips: dict[tuple[int, str], str],
+    callbacks: Sequence[Callback],
+) -> None:
+    """Train from `run.state` to the end of its stage or to a signal. Either way, the last step is being saved."""
+    recipe, state, cluster = run.recipe, run.state, run.cluster
+    name, steps = state.stage_of(state.step)
+    stage, plan = recipe.stages[name], recipe.plan(name, cluster.world_size)
+    precision = pick_precision(recipe.trainer.precision, cluster.device)
+    architecture = find_architecture(recipe.architecture)
+
+    network = trainable_network(model, recipe, name)
+    settings = StageSettings(stage, steps, recipe.optimizer, plan, precision, recipe.trainer.seed)
+    module = architecture(network, settings, state)
+    data = VideoTextDataModule(
+        shards,
+        architecture.builder_class(recipe.data_in(name), run.tokenizer, reader, tuple(stage.weights)),
+        plan,
+        steps=steps.stop - state.step,
+        seed=recipe.trainer.seed,
+        first_position=state.position,
+        rank=cluster.rank,
+        workers=recipe.trainer.workers,
+        known_skips=known_skips,
+        whole_steps=bool(module.pooled),
+        pin_memory=cluster.device.type == "cuda",
+    )
+    if checkpoint is not None and checkpoint.fields["stage"] == name and state.step > steps.start:
+        supervisor = Supervisor(run, name, read_tensors(checkpoint.location, MOMENTS), checkpoint.fields["loss_scaler"])
+    else:
+        supervisor = Supervisor(run, name, {}, {})
+
+    strategy = _strategy(recipe, cluster, precision)
+    if cluster.rank == 0:
+        log.info(f"stage {name} from step {state.step}, {_strategy_name(recipe, cluster)}: {strategy.describe()}")
+    trainer = Trainer(
+        accelerator=cluster.device.type,
+        devices=cluster.local_size,
+        num_nodes=cluster.world_size // cluster.local_size,
+        strategy=strategy,
+        plugins=[JoinedEnvironment(cluster)],
+        accumulate_grad_batches=plan.passes,
+        max_epochs=1,
+        callbacks=[supervisor, *callbacks],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        deterministic=recipe.trainer.deterministic,
+    )
+    # Lightning's SIGTERM handler runs a collective, which hangs the job unless every rank got the signal.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    run.watchdog.feed()
+    with run.reporter.progress_bar(name, state):
+        trainer.fit(module, datamodule=data)
+    strategy.release()
+
+
+def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
+    network = model.build().train().requires_grad_(False)
+    for part in network.parts_trained_by(recipe.stages[stage].weights):
+        part.requires_grad_(True)
+    if network.backbone is not None and recipe.video.train_backbone:
+        network.backbone.requires_grad_(True)
+    for layer in network.modules():
+        if isinstance(layer, Layer):
+            layer.recompute = recipe.trainer.activation_checkpointing
+            if recipe.trainer.compile:
+                # Only `forward`, so that the hooks with which FSDP and ZeRO gather a layer stay outside the graph.
+                layer.forward = torch.compile(layer.forward, dynamic=True)
+    return network
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Without Lightning's advice about settings that vidlang makes on purpose."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for message in _NEEDLESS_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def _strategy(recipe: Recipe, cluster: Cluster, precision: Precision) -> Any:
+    if recipe.trainer.strategy == "deepspeed":
+        from pipeline.training.zero import Zero
+
+        return Zero(cluster, precision, recipe.trainer, recipe.optimizer)
+    if recipe.trainer.strategy == "fsdp":
+        return FullySharded(cluster, precision, recipe.trainer.shard_size)
+    return Replicated(cluster, precision) if cluster.world_size > 1 else OneDevice(cluster, precision)
+
+
+def _strategy_name(recipe: Recipe, cluster: Cluster) -> str:
+    trainer = recipe.trainer
+    if trainer.strategy == "deepspeed":
+        return f"ZeRO {trainer.zero_stage}" + (" with offload" if trainer.offload else "")
+    return "one device" if trainer.strategy == "ddp" and cluster.world_size == 1 else trainer.strategy.upper()

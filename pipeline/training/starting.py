@@ -1,0 +1,113 @@
+"""The model that a job starts from: new, from `--init`, or from the run's own checkpoint."""
+
+import logging
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from datamodules.errors import BadSample, UserError
+from datamodules.shards.shardset import ShardSet
+from pipeline.backbones import build_backbone
+from pipeline.backbones.catalogue import RANDOM
+from pipeline.config.recipe import Recipe
+from pipeline.devices import seeded
+from pipeline.layers.pretrained import TextWeights
+from pipeline.models.base import TRAINING_ONLY_KEYS
+from pipeline.models.registry import find_architecture
+from pipeline.saved_model import ModelSpec, SavedModel
+from pipeline.tokenizer import TextTokenizer
+from pipeline.video_input import TRAINED, stream_for_new_model, with_backbone_if_needed
+
+log = logging.getLogger("vidlang")
+
+_COUNTED_RECORDS = 5000
+
+
+def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None = None) -> SavedModel:
+    """The same weights on every rank, drawn from the run's seed."""
+    video, source = recipe.video, recipe.model.text_weights
+    stream = stream_for_new_model(video, shards)
+    with seeded(recipe.trainer.seed):
+        backbone = None
+        if stream is None:
+            backbone = build_backbone(
+                video.backbone, video.weights, rate=video.rate, size=video.size, window=video.window
+            )
+            if backbone.extractor.weights == RANDOM and not (video.train_backbone or video.weights):
+                raise UserError(f"the {video.backbone} backbone starts random; add --video.train_backbone true")
+        extractor = backbone.extractor if backbone else shards.streams[stream or ""]
+        if video.feature_width not in (None, extractor.width):
+            raise UserError(
+                f"the recipe asks for features {video.feature_width} wide and would get them from {extractor}; "
+                f"use `vidlang extract SHARDS --backbone {video.backbone}`, or --video.feature_width {extractor.width}"
+            )
+        text_weights = TextWeights.load(source) if source else None
+        if source:
+            tokenizer = TextTokenizer.pretrained(source)
+        tokenizer = tokenizer or TextTokenizer.counted(_some_captions(shards), recipe.model.counted_words)
+        size = text_weights.vocabulary_size if text_weights else tokenizer.size
+        spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, size, extractor, has_backbone=False)
+        network = spec.build()
+    network.backbone = backbone
+    if text_weights:
+        network.load_text_weights(text_weights)
+    return SavedModel.of(network, _noting_training(replace(spec, has_backbone=backbone is not None)), tokenizer)
+
+
+def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
+    """Saved weights under a recipe. They decide the sizes, the tokeniser and the extractor; the recipe the rest."""
+    if saved.spec.architecture != recipe.architecture:
+        raise UserError(
+            f"the saved weights are a {saved.spec.architecture} and the recipe is for {recipe.architecture}"
+        )
+    model = replace(saved.spec.model, **{key: getattr(recipe.model, key) for key in TRAINING_ONLY_KEYS})
+    for stage in recipe.stages:
+        find_architecture(recipe.architecture).check_lengths(model, recipe.data_in(stage), recipe.video)
+    spec = replace(saved.spec, model=model, data=recipe.data, video=recipe.video)
+    adopted = with_backbone_if_needed(SavedModel(spec, saved.weights, saved.tokenizer), shards)
+    return replace(adopted, spec=_noting_training(adopted.spec))
+
+
+def initialised_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
+    model = adopted_model(saved, recipe, shards)
+    asked = asdict(recipe.model)
+    if others := [f"{key} {value}" for key, value in asdict(model.spec.model).items() if value != asked[key]]:
+        log.warning(f"these model keys come from --init, not from the recipe: {', '.join(others)}")
+    return model
+
+
+def resized_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
+    """A new model that keeps every saved tensor whose shape still fits."""
+    model = new_model(recipe, shards, saved.text)
+    kept = {n: t for n, t in saved.weights.items() if n in model.weights and t.shape == model.weights[n].shape}
+    if len(kept) < len(model.weights):
+        log.warning(f"{len(model.weights) - len(kept)} of the model's {len(model.weights)} tensors start afresh")
+    return replace(model, weights=model.weights | kept)
+
+
+def fetch(recipe: Recipe, backbone: bool = True) -> list[str]:
+    """Download what `new_model` would into the libraries' caches, and return the names."""
+    fetched = []
+    if name := recipe.model.text_weights:
+        TextWeights.load(name)
+        TextTokenizer.pretrained(name)
+        fetched.append(name)
+    if backbone and recipe.video.weights is None:
+        fetched.append(build_backbone(recipe.video.backbone).extractor.weights)
+    return [name for name in fetched if name != RANDOM]
+
+
+def _noting_training(spec: ModelSpec) -> ModelSpec:
+    if spec.has_backbone and spec.video.train_backbone:
+        return replace(spec, extractor=replace(spec.extractor, weights=TRAINED))
+    return spec
+
+
+def _some_captions(shards: ShardSet) -> list[str]:
+    texts = []
+    for number in np.linspace(0, len(shards) - 1, min(len(shards), _COUNTED_RECORDS)).round().astype(int):
+        try:
+            texts += [caption.text for caption in shards[int(number)].record.captions]
+        except BadSample:
+            continue  # Training names it when it meets it.
+    return texts

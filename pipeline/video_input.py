@@ -1,0 +1,105 @@
+"""Matching what a model expects of video with what shards hold: stored features, or frames for a backbone."""
+
+import logging
+from dataclasses import replace
+
+from datamodules.clip_readers import ClipReader, FeatureReader, FrameReader, RowGrid
+from datamodules.errors import UserError
+from datamodules.shards.manifest import Extractor
+from datamodules.shards.shardset import ShardSet
+from pipeline.backbones import rebuild_backbone
+from pipeline.config.sections import VideoConfig
+from pipeline.saved_model import ModelSpec, SavedModel
+from pipeline.weights import named_tensors
+
+log = logging.getLogger("vidlang")
+
+TRAINED = "trained with the model"
+"""The `weights` of a backbone that has learned, whose features therefore match no stored stream."""
+
+
+def stream_for_new_model(video: VideoConfig, shards: ShardSet) -> str | None:
+    """The stored stream that the recipe selects, or None if its backbone is to run on the frames."""
+    streams = _candidates(video, shards)
+    stream = next((name for name in streams if streams[name].name == video.backbone), next(iter(streams), None))
+    if stream is None and shards.video is None:
+        raise UserError(f"{shards.location} has no video for the backbone; use its features with --video.features auto")
+    return stream
+
+
+def with_backbone_if_needed(model: SavedModel, shards: ShardSet) -> SavedModel:
+    """A model that was trained on stored features, with their backbone added if these shards have only video."""
+    spec = model.spec
+    if spec.has_backbone or _candidates(spec.video, shards) or shards.video is None:
+        return model
+    try:
+        backbone = rebuild_backbone(spec.extractor, load_weights=True)
+    except UserError as error:
+        raise UserError(f"the model expects features from {spec.extractor}, which the shards lack: {error}") from error
+    weights = {f"backbone.{name}": tensor.detach() for name, tensor in named_tensors(backbone).items()}
+    return SavedModel(replace(spec, has_backbone=True), model.weights | weights, model.text)
+
+
+def open_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
+    video, expected = spec.video, spec.extractor
+    streams = _candidates(video, shards)
+    stream = next((name for name in streams if streams[name].matches(expected)), None)
+    if stream is None and spec.has_backbone and shards.video is not None:
+        warn_if_coarse(shards, replace(expected, rate=video.rate))
+        return FrameReader(_grid(video, video.rate), expected.size, expected.window, video.random_crop, video.decoder)
+    if stream is None and video.allow_other_extractor:
+        stream = next((name for name in streams if streams[name].width == expected.width), None)
+    if stream is None:
+        raise _other_extractor(expected, shards)
+
+    found = streams[stream]
+    if (found.size, found.window) != (expected.size, expected.window):
+        log.warning(
+            f"the model knows features of {expected.window} frames at {expected.size} pixels, and {shards.location} "
+            f"has them of {found.window} at {found.size}; expect lower scores"
+        )
+    if found.rate < video.rate:
+        log.warning(
+            f"{shards.location} is coarser than the recipe asks: {found.rate:g} features a second, not "
+            f"{video.rate:g}. Going on at that rate; for more, use `vidlang extract --rate {video.rate:g}`"
+        )
+    return FeatureReader(_grid(video, min(video.rate, found.rate)), stream, found.rate)
+
+
+def warn_if_coarse(shards: ShardSet, extractor: Extractor) -> None:
+    stored, fps = shards.video, extractor.rate * extractor.window
+    if stored and (stored.short_side < extractor.size or stored.fps < 0.99 * fps):
+        remedy = " If the sources are finer, prepare them again with `--for RECIPE`." if stored.reencoded else ""
+        log.warning(
+            f"{shards.location} is coarser than asked for: {stored.short_side} pixels at {stored.fps:g} fps, where "
+            f"{extractor.name} takes {extractor.size} pixels at {fps:g} fps. Frames are enlarged or repeated.{remedy}"
+        )
+
+
+def _grid(video: VideoConfig, rate: float) -> RowGrid:
+    return RowGrid(rate, video.max_frames, spread=video.long_clips == "spread")
+
+
+def _candidates(video: VideoConfig, shards: ShardSet) -> dict[str, Extractor]:
+    streams = shards.streams
+    if video.features in ("auto", "none"):
+        return streams if video.features == "auto" else {}
+    if video.features not in streams:
+        raise UserError(
+            f"{shards.location} has no feature stream {video.features} (it has: {', '.join(streams) or 'none'}); "
+            f"add it with `vidlang extract {shards.location} --backbone {video.features} --out DIR`"
+        )
+    return {video.features: streams[video.features]}
+
+
+def _other_extractor(expected: Extractor, shards: ShardSet) -> UserError:
+    held = [f"features from {extractor}" for extractor in shards.streams.values()] + (["video"] if shards.video else [])
+    if expected.weights == TRAINED:
+        remedy = "Its backbone learned with it, so give it shards with video"
+    else:
+        remedy = f"Use that extractor's features (`vidlang extract SHARDS --backbone {expected.name} --out DIR`)"
+    if any(extractor.width == expected.width for extractor in shards.streams.values()):
+        remedy += ", or go on regardless with --video.allow_other_extractor true"
+    return UserError(
+        f"the model expects features from {expected}, and {shards.location} has {' and '.join(held)}. {remedy}"
+    )

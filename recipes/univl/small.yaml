@@ -1,0 +1,33 @@
+# UniVL for a laptop or one GPU: a two-layer BERT, and frozen ResNet-18 features, stored or made on the fly.
+architecture: univl
+model:
+  text_weights: google/bert_uncased_L-2_H-128_A-2
+  width: 128
+  heads: 2
+  feedforward_width: 512
+  text_layers: 2
+  video_layers: 1
+  cross_layers: 1
+  decoder_layers: 1
+  temperature: 0.1
+video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spread}
+data: {bag_size: 3, max_tokens: 32}
+stages:
+  encoders:
+    steps: 600
+    global_batch_size: 128
+    group_size: 32
+    groups_per_pass: 4
+    learning_rate: 0.0005
+    objectives: {mil_nce: 1}
+    global_negatives: [mil_nce]
+  joint:
+    steps: 150
+    global_batch_size: 32
+    group_size: 4
+    groups_per_pass: 8
+    learning_rate: 0.0001
+    objectives: {mil_nce: 1, mlm: 1, mfm_nce: 1, lr: 1, align: 1}
+    global_negatives: [mil_nce]
+    data: {text_deletion_rate: 0.15}
+trainer: {workers: 1, validate_every: 100}
