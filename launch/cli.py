@@ -17,9 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     _start_logging()
     try:
-        rest, overrides = (
-            split_overrides(arguments) if set(arguments[:1]) & set(_TAKES_RECIPE_KEYS) else (arguments, {})
-        )
+        rest, overrides = split_overrides(arguments)
         parsed = build_parser().parse_args(rest)
         options = parsed[parsed.command]
         for name, value in options.items():
@@ -37,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def split_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     """Take out each `--section.key VALUE`. Which keys exist depends on the recipe, which the parser has not seen."""
-    rest, overrides = [], {}
+    if not arguments or arguments[0] not in _TAKES_RECIPE_KEYS:
+        return arguments, {}
+    rest: list[str] = []
+    overrides: dict[str, str] = {}
     remaining = iter(arguments)
     for argument in remaining:
         if not (match := re.fullmatch(r"--(\w+\.[^=\s]+)(?:=(.*))?", argument, re.DOTALL)):

@@ -1,4 +1,7 @@
+import gc
+import logging
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +9,9 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Run inside a Slurm job, the tests must not take it for theirs and requeue it.
+for variable in [name for name in os.environ if name.startswith("SLURM_")]:
+    del os.environ[variable]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -17,3 +23,61 @@ def shared():
     if not os.environ.get("VIDLANG_TEST_DATA"):
         pytest.skip("VIDLANG_TEST_DATA does not name the folder of real data and references")
     return Path(os.environ["VIDLANG_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def features(tmp_path_factory):
+    """Seven unequal shards of 60 narrated videos, as 12-wide features."""
+    from tests.support import write_feature_shards
+
+    return write_feature_shards(tmp_path_factory.mktemp("features"), [3, 14, 7, 1, 20, 6, 9])
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    """The table of 24 real MP4s with two captions each, which lie beside it."""
+    from launch.demo_clips import shuffled_scenes, write_clips
+
+    return write_clips(tmp_path_factory.mktemp("drawn"), shuffled_scenes(0)[:24], seed=0)
+
+
+@pytest.fixture(scope="session")
+def videos(drawn, tmp_path_factory):
+    """Those MP4s as three shards."""
+    from datamodules import prepare
+
+    out = tmp_path_factory.mktemp("videos")
+    prepare("table", drawn, drawn.parent, out, shard_records=10, workers=0)
+    return out
+
+
+@pytest.fixture(scope="session")
+def unbroken(features, tmp_path_factory):
+    """A finished run of 20 steps with dropout on. Its first stage ends at step 12."""
+    from tests.support import train_toy
+
+    out = tmp_path_factory.mktemp("unbroken")
+    train_toy(features, out)
+    return out
+
+
+@pytest.fixture(autouse=True)
+def _process_state_restored():
+    """The command line sets up logging and holds signals back, as befits a process of its own."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    yield
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    for name in ("vidlang", "datamodules"):
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Training collects garbage after each stage, and need not walk every imported module to do it.

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from datamodules.errors import BadSample, UserError
 from datamodules.shards import storage
@@ -163,5 +163,5 @@ class ShardSet:
 def _expand(pattern: str) -> list[str]:
     try:
         return list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # A lone brace is part of a name.
         return [pattern]

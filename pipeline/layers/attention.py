@@ -97,8 +97,8 @@ def attend(
         mask = None
     if bias is not None:
         mask = bias.to(query.dtype) if mask is None else torch.where(mask, bias.to(query.dtype), -torch.inf)
-    heads_first = (tensor.transpose(1, 2) for tensor in (pattern.queries.pad(query), key, value))
-    mixed = F.scaled_dot_product_attention(*heads_first, attn_mask=mask, dropout_p=dropout)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (pattern.queries.pad(query), key, value))
+    mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
     return pattern.queries.unpad(mixed.transpose(1, 2))
 
 

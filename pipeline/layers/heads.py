@@ -13,7 +13,7 @@ class TiedHead(nn.Module):
     `weight` is a word table `(vocabulary, width)` or, if `transposed`, an input projection `(width, features)`.
     """
 
-    def __init__(self, config: TransformerConfig, weight: nn.Parameter, transposed: bool = False) -> None:
+    def __init__(self, config: TransformerConfig, weight: Tensor, transposed: bool = False) -> None:
         super().__init__()
         self.dense = nn.Linear(config.width, config.width)
         self.norm = LayerNorm(config.width, config.norm_eps)

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from datamodules.batching import BatchPlan
+from datamodules.errors import UserError
 from datamodules.loading import to_device
 from datamodules.training_data import BatchBuilder, ForwardPass
 from pipeline.config.sections import OptimizerConfig, Stage, VideoConfig
@@ -44,7 +45,11 @@ class PretrainingModule(LightningModule):
     objectives: ClassVar[tuple[str, ...]]
     contrastive: ClassVar[tuple[str, ...]] = ()
     """The objectives that can take their negatives from the whole step."""
-    convert_checkpoint: ClassVar[Callable[[dict[str, Tensor], dict[str, Any]], Conversion]]
+
+    @staticmethod
+    def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> Conversion:
+        """Describe the authors' checkpoint, for `vidlang import`."""
+        raise UserError("this architecture's authors published no checkpoint that vidlang can import")
 
     @staticmethod
     def check_lengths(model: Any, data: Any, video: VideoConfig) -> None:

@@ -33,6 +33,10 @@ _NEEDLESS_WARNINGS = (
     ".*GPU available but not used.*",
     ".*number of training batches.*",
     ".*LeafSpec.*",
+    "`broadcast_buffers` is deprecated.*",  # Its successor is not in every torch that we support.
+    ".*returned a view tensor.*",  # Nothing changes a network's outputs in place.
+    ".*`torch.distributed.* is deprecated.*",
+    ".*`srun` command is available.*",
 )
 
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from datamodules.shards import storage
@@ -79,7 +79,7 @@ class Tracker:
             finishing.start()
             finishing.join(_FINISH_SECONDS)
 
-    def _start(self, mode: str, folder: Path, run_id: str, recipe: dict[str, Any]) -> None:
+    def _start(self, mode: Literal["online", "offline"], folder: Path, run_id: str, recipe: dict[str, Any]) -> None:
         import wandb
 
         config = self._config

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor
@@ -40,13 +41,19 @@ def import_deepspeed(device: torch.device) -> Any:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # Its shared-memory reductions for CPUs need a compiler and a minute's build; gloo does the same work.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":  # It asks for fp16 instructions, which torch emulates where they are missing.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
 
-class _ExactInputs(DeepSpeedPrecision):
+class _Precision(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
         """The default would round every float in a batch, times and targets included, to half precision."""
         return data
+
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        """Lightning has divided the loss by the passes of a step already, and the engine would do it again."""
+        super().backward(tensor, model, optimizer, scale_wrt_gas=False)
 
 
 class Zero(Parallelism, DeepSpeedStrategy):
@@ -70,7 +77,7 @@ class Zero(Parallelism, DeepSpeedStrategy):
             "fp16": {"enabled": precision == "fp16", "hysteresis": 1, "loss_scale_window": _LOSS_SCALE_WINDOW},
         }
         names: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
-        super().__init__(config=config, precision_plugin=_ExactInputs(names[precision]), logging_level=logging.ERROR)
+        super().__init__(config=config, precision_plugin=_Precision(names[precision]), logging_level=logging.ERROR)
         self.cluster, self.precision = cluster, precision
         self._exact: dict[str, Tensor] = {}
 
@@ -136,9 +143,20 @@ class Zero(Parallelism, DeepSpeedStrategy):
         )
         return whole.detach()
 
+    def _scatter(self, kind: str, tensor: Tensor, whole: Tensor) -> None:
+        utils, ranks = self._deepspeed.utils, self.cluster.world_size
+        set_weights, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self.zero_stage_3:  # There the setters of whole tensors fail on any size that the ranks do not divide.
+            set_weights, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+            whole = F.pad(whole.flatten(), (0, -whole.numel() % ranks)).chunk(ranks)[self.cluster.rank]
+        if kind == WEIGHTS:
+            set_weights(tensor, whole)
+        else:
+            set_moment(tensor, whole, kind)
+
     @torch.no_grad()
     def restore(self, network: Network, adam: Adam, moments: dict[str, Tensor], scaler: dict[str, float]) -> None:
-        utils, zero = self._deepspeed.utils, self._engine.optimizer
+        zero = self._engine.optimizer
         # The engine makes moments at its first update, and there must be some to load into or save before that.
         for partition in (
             zero.fp32_partitioned_groups_flat if self.zero_stage_3 else zero.single_partition_of_fp32_groups
@@ -149,10 +167,10 @@ class Zero(Parallelism, DeepSpeedStrategy):
         for name, tensor in named_tensors(network).items():
             if tensor.requires_grad:
                 exact = self._exact.pop(name)
-                utils.safe_set_full_fp32_param(tensor, exact)
+                self._scatter(WEIGHTS, tensor, exact)
                 for moment in MOMENTS:
                     if (saved := moments.get(f"{moment}/{name}")) is not None and saved.shape == exact.shape:
-                        utils.safe_set_full_optimizer_state(tensor, saved, moment)
+                        self._scatter(moment, tensor, saved)
         if scaler and self.precision == "fp16":
             zero.loss_scaler.cur_scale = scaler["scale"]
             zero.loss_scaler.cur_iter, zero.loss_scaler.last_overflow_iter = int(scaler["good_steps"]), -1

@@ -1,0 +1,67 @@
+"""The baseline is fair only if it computes the same losses and gradients as the product."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.stock_univl import StockUniVL, pad_group
+from benchmarks.univl_step import PAPER_SLOTS, builder_for, narrated_group, our_losses
+from pipeline import load_recipe
+from pipeline.layers.pretrained import translate
+from pipeline.models.univl.authors import _keys
+from pipeline.models.univl.network import UniVL
+from pipeline.weights import load_matching
+
+AS_THE_AUTHORS_NAME_THEM = {
+    r"^text\.": "bert.",
+    r"^input_norm": "normalize_video.visual_norm2d",
+    r"^projection": "visual.embeddings.word_embeddings",
+    r"^video\.(?!embeddings\.word)": "visual.",
+    r"^score": "similarity_dense",
+    r"^word_head\.predictions\.(decoder\.(?=bias)|(?=transform))": "cls.predictions.",
+    r"^frame_transform": "cls_visual.predictions.transform",
+    r"^frame_bias": "cls_visual.predictions.bias",
+    r"^decoder\.cls\.predictions\.(decoder\.(?=bias)|(?=transform))": "decoder.classifier.cls.predictions.",
+    r"^decoder\.bert\.embeddings": "decoder.embeddings",
+    r"^decoder\.bert\.encoder": "decoder.decoder",
+    r"(?<=decoder\.layer\.\d\.)attention": "slf_attn",
+    r"crossattention": "enc_attn",
+    r"_attn\.self": "_attn.att",
+}
+
+
+def renamed(key):
+    for pattern, name in AS_THE_AUTHORS_NAME_THEM.items():
+        key = re.sub(pattern, name, key)
+    return key
+
+
+@pytest.mark.parametrize("slots", [PAPER_SLOTS, None])
+@pytest.mark.parametrize("stage", ["encoders", "joint"])
+def test_the_baseline_computes_our_losses_and_gradients(stage, slots):
+    sizes = {"width": 16, "heads": 2, "feedforward_width": 24, "text_layers": 2, "video_layers": 1, "decoder_layers": 2}
+    recipe = load_recipe("univl/paper", {f"model.{key}": size for key, size in sizes.items()})
+    torch.manual_seed(0)
+    ours, stock = UniVL(recipe.model, 50, 12).eval(), StockUniVL(recipe.model, 50, 12).eval()
+    with torch.no_grad():
+        for parameter in stock.parameters():
+            parameter.normal_(std=0.3)
+        for part in (stock.video, stock.decoder.bert):  # Stock embeddings add a type that UniVL does not have here.
+            part.embeddings.token_type_embeddings.weight.zero_()
+    tensors = {renamed(key): tensor for key, tensor in stock.state_dict().items()}
+    assert load_matching(ours, translate(tensors, _keys(recipe.model))) == []
+
+    builder = builder_for(recipe, stage)
+    group = narrated_group(builder, 2, 50, 12, np.random.default_rng(0))
+    losses = our_losses(ours, builder.objectives, builder.collate([group])), stock(pad_group(group, slots))
+    assert losses[0].keys() == recipe.stages[stage].objectives.keys()
+    torch.testing.assert_close(*losses, rtol=0, atol=1e-4)
+    for named in losses:
+        sum(named.values()).backward()
+    torch.testing.assert_close(
+        ours.video_encoder.projection.weight.grad, stock.projection.weight.grad, rtol=0, atol=1e-4
+    )
+    words = ours.text_encoder.words.weight.grad, stock.text.embeddings.word_embeddings.weight.grad
+    torch.testing.assert_close(*words, rtol=0, atol=1e-4)

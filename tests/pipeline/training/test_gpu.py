@@ -1,0 +1,68 @@
+"""Every path that only CUDA takes. `make test-gpu` runs these, and the flash kernel's tests beside them."""
+
+import pytest
+import torch
+
+import pipeline
+from datamodules import ShardSet
+from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, SignalDuring
+from tests.support import assert_close_curves, assert_identical_runs, curve, lines, toy_arguments, train_toy, vidlang
+
+pytestmark = pytest.mark.gpu
+
+CUDA = {"trainer.accelerator": "cuda", "trainer.workers": 1}
+FP32 = NO_DROPOUT | CUDA | {"trainer.precision": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def on_cpu(features, tmp_path_factory):
+    out = tmp_path_factory.mktemp("on_cpu")
+    train_toy(features, out, NO_DROPOUT)
+    return out
+
+
+def losses(run):
+    return [row["loss"] for row in curve(run)]
+
+
+@pytest.mark.parametrize("extra", [{}, ACCUMULATE, {"trainer.compile": True}], ids=["eager", "cached", "compiled"])
+def test_a_gpu_follows_the_cpus_curve(features, tmp_path, on_cpu, extra):
+    train_toy(features, tmp_path, FP32 | extra, val_shards=features)
+    assert_close_curves(tmp_path, on_cpu, 1e-2)
+    assert 0 < lines(tmp_path / "metrics.jsonl")[0]["mfu"] < 1
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_flash_kernel_trains_as_sdpa_does(features, tmp_path, precision):
+    for kernel in ("flash", "sdpa"):
+        train_toy(
+            features, tmp_path / kernel, FP32 | {"trainer.precision": precision, "model.attention_kernel": kernel}
+        )
+    assert losses(tmp_path / "flash") == pytest.approx(losses(tmp_path / "sdpa"), rel=0.05)
+
+
+def test_deterministic_kernels_resume_bit_for_bit_with_dropout(features, tmp_path):
+    settings = CUDA | {"trainer.deterministic": True}
+    train_toy(features, tmp_path / "unbroken", settings)
+    train_toy(features, tmp_path / "stopped", settings, callbacks=[SignalDuring(7)])
+    train_toy(features, tmp_path / "stopped", settings)
+    assert_identical_runs(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", [*STRATEGIES, "offload"])
+def test_each_strategy_on_nccl_follows_the_cpus_curve(features, tmp_path, on_cpu, name, precision):
+    strategy = STRATEGIES.get(name, STRATEGIES["zero3"] | {"trainer.offload": True})
+    settings = FP32 | ACCUMULATE | strategy | {"trainer.precision": precision}
+    vidlang("train", *toy_arguments(features, tmp_path, settings), "--devices", min(2, torch.cuda.device_count()))
+    assert losses(tmp_path) == pytest.approx(losses(on_cpu), rel=1e-3 if precision == "fp32" else 0.05)
+
+
+def test_extraction_and_retrieval_on_a_gpu_match_the_cpu(videos, features, unbroken, tmp_path):
+    rows, scores = [], []
+    for device in ("cuda", "cpu"):
+        pipeline.extract(videos, "tiny", tmp_path / device, weights="random", device=device)
+        rows.append(ShardSet(tmp_path / device)[0].features("tiny").read(0, 3))
+        scores.append(pipeline.evaluate_retrieval(unbroken, features, device=device).scores)
+    torch.testing.assert_close(*rows, rtol=0.02, atol=0.02)
+    assert scores[0] == pytest.approx(scores[1], rel=0.1, abs=2)
