@@ -34,11 +34,11 @@ def narrated_group(
     """Lengths like those of cooking narration merged to 5 seconds: 22 ± 8 tokens and 9 ± 2 frames."""
 
     def sentence() -> np.ndarray:
-        words = rng.integers(5, vocabulary_size, int(np.clip(rng.normal(22, 8).round(), 4, 48)) - 2)
+        words = rng.integers(5, vocabulary_size, int(np.clip(round(rng.normal(22, 8)), 4, 48)) - 2)
         return np.array([builder.tokenizer.cls_id, *words, builder.tokenizer.sep_id])
 
     def clip() -> np.ndarray:
-        return rng.normal(size=(int(np.clip(rng.normal(9, 2).round(), 5, 64)), width)).astype(np.float16)
+        return rng.normal(size=(int(np.clip(round(rng.normal(9, 2)), 5, 64)), width)).astype(np.float16)
 
     size = builder.data.bag_size
     return [builder.bag([sentence() for _ in range(size)], [clip() for _ in range(size)], rng) for _ in range(bags)]

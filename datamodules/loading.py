@@ -2,11 +2,10 @@
 
 import signal
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.errors import VidlangError
@@ -18,7 +17,26 @@ _TRAINER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 
 
 def map_tensors(batch: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T:
-    return apply_to_collection(batch, torch.Tensor, function, allow_frozen=True)
+    """Apply `function` once to each tensor in nested dataclasses, tuples, lists and dicts.
+
+    Lightning's own helper leaves frozen dataclasses unchanged, without a word.
+    """
+    done: dict[int, torch.Tensor] = {}
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in done:
+                done[id(value)] = function(value)
+            return done[id(value)]
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **{field.name: visit(getattr(value, field.name)) for field in fields(value)})
+        if isinstance(value, dict):
+            return {key: visit(item) for key, item in value.items()}
+        if isinstance(value, tuple | list):
+            return getattr(value, "_make", type(value))(map(visit, value))
+        return value
+
+    return visit(batch)
 
 
 def to_device(batch: T, device: torch.device) -> T:

@@ -153,10 +153,15 @@ _COMMANDS = {
 
 
 def build_parser() -> ArgumentParser:
-    parser = _Parser(prog="vidlang", description="Video-language pre-training.", version=metadata.version("vidlang"))
+    parser = _Parser(
+        prog="vidlang",
+        print_config=None,
+        description="Video-language pre-training.",
+        version=metadata.version("vidlang"),
+    )
     subcommands = parser.add_subcommands(dest="command")
     for name, (add_arguments, description) in _COMMANDS.items():
-        command = _Parser(description=description)
+        command = _Parser(description=description, print_config=None)
         add_arguments(command)
         subcommands.add_subcommand(name, command, help=description)
     return parser

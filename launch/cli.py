@@ -1,5 +1,6 @@
 """The `vidlang` command. Results go to standard output, and progress and logs to standard error."""
 
+import errno
 import logging
 import os
 import re
@@ -29,6 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if _is_first_rank() or not error.on_every_rank:
             print(f"vidlang: {error}", file=sys.stderr)
         return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.GAVE_UP
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise
+        print(f"vidlang: {error}; make room or correct the permissions, then run the command again", file=sys.stderr)
+        return exit_codes.GAVE_UP
     except KeyboardInterrupt:
         return exit_codes.INTERRUPTED
 

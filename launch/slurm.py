@@ -48,7 +48,7 @@ def launch_command(options: Any) -> None:
         raise UserError("there is no sbatch on this host; submit from a login node, or see the script with --dry_run")
     job = job_of(options)
     devices, gpus = _allocation(options, job.recipe.trainer.accelerator)
-    for line in job.dry_run(options.nodes * devices):
+    for line in job.dry_run(options.nodes * devices, on_gpus_elsewhere=gpus):
         log.info(line)
 
     folder = job.folder.path / "slurm"

@@ -17,9 +17,8 @@ from pipeline.layers.pretrained import translate
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
+from pipeline.video_input import AUTHORS_WEIGHTS
 from pipeline.weights import load_matching, read_foreign_weights
-
-AUTHORS_WEIGHTS = "authors"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ log = logging.getLogger("vidlang")
 
 TRAINED = "trained with the model"
 """The `weights` of a backbone that has learned, whose features therefore match no stored stream."""
+AUTHORS_WEIGHTS = "authors"
+"""The `weights` of the extractor that an imported model's authors used."""
 
 
 def stream_for_new_model(video: VideoConfig, shards: ShardSet) -> str | None:
@@ -96,6 +98,8 @@ def _other_extractor(expected: Extractor, shards: ShardSet) -> UserError:
     held = [f"features from {extractor}" for extractor in shards.streams.values()] + (["video"] if shards.video else [])
     if expected.weights == TRAINED:
         remedy = "Its backbone learned with it, so give it shards with video"
+    elif expected.weights == AUTHORS_WEIGHTS:
+        remedy = "The imported weights know only their authors' features. Give it those"
     else:
         remedy = f"Use that extractor's features (`vidlang extract SHARDS --backbone {expected.name} --out DIR`)"
     if any(extractor.width == expected.width for extractor in shards.streams.values()):

@@ -14,7 +14,7 @@ import numpy as np
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish, published
 from datamodules.record import Record
-from datamodules.shards.index import Members, write_index
+from datamodules.shards.index import Members, index_location, write_index
 from datamodules.shards.manifest import MANIFEST_NAME, ShardEntry
 
 LEFT_OUT_NAME = "left_out.jsonl"
@@ -51,6 +51,8 @@ def encode_features(features: np.ndarray) -> bytes:
 def claim_folder(folder: Path) -> None:
     if (folder / MANIFEST_NAME).exists():
         raise UserError(f"{folder} already holds shards; choose another --out, or delete that folder first")
+    if foreign := [tar for tar in folder.glob("shard-*.tar") if not Path(index_location(str(tar))).exists()]:
+        raise UserError(f"{foreign[0]} was not written by vidlang and could be overwritten; choose another --out")
     make_writable_folder(folder)
 
 
@@ -72,9 +74,9 @@ def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) 
                 index[key][extension] = (tar.tarstream.offset - padding - len(content), len(content))
             digest.update(description)
             captions += len(record.captions)
-    entry = ShardEntry(path.name, len(index), captions, path.stat().st_size, digest.hexdigest()[:16])
-    write_index(path, index, entry.digest)
-    return entry
+        # Before the tar appears, so that a tar without an index is never ours.
+        write_index(path, index, digest.hexdigest()[:16])
+    return ShardEntry(path.name, len(index), captions, path.stat().st_size, digest.hexdigest()[:16])
 
 
 def conclude(folder: Path, shards: list[ShardEntry], left_out: list[Problem], dropped: list[Problem]) -> WriteReport:

@@ -19,7 +19,7 @@ from datamodules.files import make_writable_folder
 from datamodules.shards import storage
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe, load_recipe
-from pipeline.devices import pick_device, pick_precision
+from pipeline.devices import Precision, pick_device
 from pipeline.exporting import load
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.saved_model import SavedModel
@@ -32,7 +32,7 @@ from pipeline.training.optimizer import check_scales
 from pipeline.training.preflight import Preflight
 from pipeline.training.reporting import Reporter
 from pipeline.training.run_folder import RunFolder
-from pipeline.training.stage import fit_stage, quiet_lightning
+from pipeline.training.stage import fit_stage, quiet_lightning, training_precision
 from pipeline.training.starting import adopted_model, initialised_model, new_model, resized_model
 from pipeline.training.state import LoopState
 from pipeline.training.supervisor import Run
@@ -101,14 +101,18 @@ class Job:
     def store(self) -> CheckpointStore:
         return CheckpointStore(storage.absolute(self.recipe.checkpoint.folder or str(self.folder.path / "checkpoints")))
 
-    def dry_run(self, world_size: int) -> list[str]:
+    def dry_run(self, world_size: int, on_gpus_elsewhere: bool = False) -> list[str]:
         """Make every check that a job of `world_size` ranks would, change nothing, and describe the job."""
         self._check_cluster(world_size)
         shards, val_shards = self._open_shards(verify=True)
         nearest = next(path for path in (self.folder.path, *self.folder.path.parents) if path.exists())
         make_writable_folder(nearest)
-        with quiet_lightning():
-            preflight = self._preflight(shards, self._newest_checkpoint(claim=False), world_size)
+        trainer = self.recipe.trainer
+        if on_gpus_elsewhere:
+            precision = "bf16" if trainer.precision == "auto" else trainer.precision
+        else:
+            precision = training_precision(trainer, pick_device(trainer.accelerator))
+        preflight = self._preflight(shards, self._newest_checkpoint(claim=False), world_size, precision)
         if val_shards:
             open_reader(preflight.model.spec, val_shards)
         preflight.check()
@@ -125,7 +129,10 @@ class Job:
             shards, val_shards = cluster.on_every_rank(lambda: self._open_shards(verify=cluster.rank == 0))
             cluster.on_first_rank(lambda: cleanup.enter_context(self.folder.locked()))
             checkpoint = cluster.on_first_rank(lambda: self._newest_checkpoint(claim=True))
-            preflight = cluster.on_every_rank(lambda: self._preflight(shards, checkpoint, cluster.world_size))
+            precision = training_precision(trainer, cluster.device)
+            preflight = cluster.on_every_rank(
+                lambda: self._preflight(shards, checkpoint, cluster.world_size, precision)
+            )
             model, reader, state = preflight.model, preflight.reader, preflight.state
             if checkpoint is not None and state.step >= state.total_steps:
                 cluster.on_first_rank(lambda: self.store.prune(self.recipe.checkpoint))
@@ -199,7 +206,9 @@ class Job:
                 raise UserError(f"this run keeps its checkpoints in {earlier}; add --checkpoint.folder {earlier}")
         return checkpoint
 
-    def _preflight(self, shards: ShardSet, checkpoint: Checkpoint | None, world_size: int) -> Preflight:
+    def _preflight(
+        self, shards: ShardSet, checkpoint: Checkpoint | None, world_size: int, precision: Precision
+    ) -> Preflight:
         recipe = self.recipe
         if checkpoint is None:
             state = LoopState(recipe.stage_steps())
@@ -211,8 +220,6 @@ class Job:
             model = self._continued_model(checkpoint, shards)
         for stage in recipe.stages.values():
             check_scales(stage, model.weights)
-        device = pick_device("auto" if recipe.trainer.accelerator == "cuda" else recipe.trainer.accelerator)
-        precision = pick_precision(recipe.trainer.precision, device)
         reader = open_reader(model.spec, shards)
         return Preflight(recipe, model, shards, reader, state, self.store.location, world_size, precision)
 

@@ -13,6 +13,7 @@ from datamodules.clip_readers import ClipReader
 from datamodules.shards.shardset import ShardSet
 from datamodules.training_data import VideoTextDataModule
 from pipeline.config.recipe import Recipe
+from pipeline.config.sections import TrainerConfig
 from pipeline.devices import Precision, pick_precision
 from pipeline.layers.transformer import Layer
 from pipeline.models.base import Network
@@ -53,7 +54,7 @@ def fit_stage(
     recipe, state, cluster = run.recipe, run.state, run.cluster
     name, steps = state.stage_of(state.step)
     stage, plan = recipe.stages[name], recipe.plan(name, cluster.world_size)
-    precision = pick_precision(recipe.trainer.precision, cluster.device)
+    precision = training_precision(recipe.trainer, cluster.device)
     architecture = find_architecture(recipe.architecture)
 
     network = trainable_network(model, recipe, name)
@@ -102,6 +103,12 @@ def fit_stage(
     with run.reporter.progress_bar(name, state):
         trainer.fit(module, datamodule=data)
     strategy.release()
+
+
+def training_precision(trainer: TrainerConfig, device: torch.device) -> Precision:
+    precision = pick_precision(trainer.precision, device)
+    # FSDP has no loss scaling here, so on a GPU without bf16 it stays in fp32.
+    return "fp32" if (trainer.strategy, precision) == ("fsdp", "fp16") else precision
 
 
 def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.errors import BadSample, UserError
 from datamodules.shards.shardset import ShardSet
-from pipeline.backbones import build_backbone
+from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM
 from pipeline.config.recipe import Recipe
 from pipeline.devices import seeded
@@ -27,26 +27,20 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
     """The same weights on every rank, drawn from the run's seed."""
     video, source = recipe.video, recipe.model.text_weights
     stream = stream_for_new_model(video, shards)
+    backbone = _new_backbone(recipe) if stream is None else None
+    extractor = backbone.extractor if backbone else shards.streams[stream or ""]
+    if video.feature_width not in (None, extractor.width):
+        raise UserError(
+            f"the recipe asks for features {video.feature_width} wide and would get them from {extractor}; "
+            f"use `vidlang extract SHARDS --backbone {video.backbone}`, or --video.feature_width {extractor.width}"
+        )
+    text_weights = TextWeights.load(source) if source else None
+    if source:
+        tokenizer = TextTokenizer.pretrained(source)
+    tokenizer = tokenizer or TextTokenizer.counted(_some_captions(shards), recipe.model.counted_words)
+    size = text_weights.vocabulary_size if text_weights else tokenizer.size
+    spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, size, extractor, has_backbone=False)
     with seeded(recipe.trainer.seed):
-        backbone = None
-        if stream is None:
-            backbone = build_backbone(
-                video.backbone, video.weights, rate=video.rate, size=video.size, window=video.window
-            )
-            if backbone.extractor.weights == RANDOM and not (video.train_backbone or video.weights):
-                raise UserError(f"the {video.backbone} backbone starts random; add --video.train_backbone true")
-        extractor = backbone.extractor if backbone else shards.streams[stream or ""]
-        if video.feature_width not in (None, extractor.width):
-            raise UserError(
-                f"the recipe asks for features {video.feature_width} wide and would get them from {extractor}; "
-                f"use `vidlang extract SHARDS --backbone {video.backbone}`, or --video.feature_width {extractor.width}"
-            )
-        text_weights = TextWeights.load(source) if source else None
-        if source:
-            tokenizer = TextTokenizer.pretrained(source)
-        tokenizer = tokenizer or TextTokenizer.counted(_some_captions(shards), recipe.model.counted_words)
-        size = text_weights.vocabulary_size if text_weights else tokenizer.size
-        spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, size, extractor, has_backbone=False)
         network = spec.build()
     network.backbone = backbone
     if text_weights:
@@ -95,6 +89,15 @@ def fetch(recipe: Recipe, backbone: bool = True) -> list[str]:
     if backbone and recipe.video.weights is None:
         fetched.append(build_backbone(recipe.video.backbone).extractor.weights)
     return [name for name in fetched if name != RANDOM]
+
+
+def _new_backbone(recipe: Recipe) -> Backbone:
+    video = recipe.video
+    with seeded(recipe.trainer.seed):
+        backbone = build_backbone(video.backbone, video.weights, rate=video.rate, size=video.size, window=video.window)
+    if backbone.extractor.weights == RANDOM and not (video.train_backbone or video.weights):
+        raise UserError(f"the {video.backbone} backbone starts random; add --video.train_backbone true")
+    return backbone
 
 
 def _noting_training(spec: ModelSpec) -> ModelSpec:

@@ -53,6 +53,9 @@ def test_a_shard_ends_at_its_size(mixed, tmp_path):
 def test_existing_shards_are_never_overwritten_and_no_video_is_an_error(drawn, videos, tmp_path):
     with pytest.raises(UserError, match="already holds shards"):
         prepare("table", drawn, drawn.parent, videos)
+    (tmp_path / "shard-000000.tar").write_text("another program's")
+    with pytest.raises(UserError, match="not written by vidlang"):
+        prepare("table", drawn, drawn.parent, tmp_path)
     with pytest.raises(UserError, match=r"none of the 24 videos.*missing"):
         prepare("table", drawn, tmp_path, tmp_path / "out", workers=0)
     assert not (tmp_path / "out" / "manifest.json").exists()

@@ -7,10 +7,19 @@ from lightning.pytorch import Callback
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.univl_step import builder_for, narrated_group, our_losses
-from pipeline import load_recipe
+from datamodules.loading import map_tensors, to_device
+from datamodules.shards.manifest import Extractor
+from pipeline import load_recipe, train
 from pipeline.models.univl.network import UniVL
 from tests.ranks import NO_DROPOUT
-from tests.support import assert_close_curves, assert_identical_runs, curve, saved_tensors, train_toy
+from tests.support import (
+    assert_close_curves,
+    assert_identical_runs,
+    curve,
+    saved_tensors,
+    train_toy,
+    write_feature_shards,
+)
 
 RECIPE = load_recipe("univl/tiny", {"model.cross_layers": 2, "data.bag_size": 3})
 OBJECTIVES = tuple(RECIPE.stages["joint"].objectives)
@@ -46,11 +55,10 @@ def test_a_groups_losses_do_not_depend_on_the_groups_beside_it(network):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_an_objective_alone_trains_exactly_the_parts_that_it_names(network, objective):
     builder = replace(with_data(), objectives=(objective,))
-    loss = our_losses(network, (objective,), builder.collate(groups(builder, 1)))[objective]
-    whole = our_losses(
-        network, OBJECTIVES, with_data().collate(groups(builder if objective != "mil_nce" else with_data(), 1))
-    )
-    assert objective == "mil_nce" or loss.item() == pytest.approx(whole[objective].item(), abs=1e-5)
+    drawn = groups(builder, 1)
+    loss = our_losses(network, (objective,), builder.collate(drawn))[objective]
+    if objective != "mil_nce":  # Only alignment needs the mismatched pairs, and they change nothing for the rest.
+        torch.testing.assert_close(loss, our_losses(network, OBJECTIVES, with_data().collate(drawn))[objective])
     loss.backward()
     named = {parameter for part in network.parts_trained_by([objective]) for parameter in part.parameters()}
     assert {parameter for parameter in network.parameters() if parameter.grad is not None} == named
@@ -80,6 +88,17 @@ def test_a_masked_frame_cannot_leak_into_its_prediction(network):
     for changed in (False, batch.cross.frame_selected, ~batch.cross.frame_selected):
         network(replace(batch, video=batch.video + noise * changed), OBJECTIVES)
     assert torch.equal(predictions[0], predictions[1]) and not torch.equal(predictions[0], predictions[2])
+
+
+def test_a_step_needs_no_value_from_the_device_and_leaves_no_tensor_behind(network):
+    """Tensors on the meta device have no values, so reading one, as a host synchronisation would, is an error."""
+    builder, devices = with_data(), set()
+    batch = to_device(builder.collate(groups(builder, 1)), torch.device("meta"))
+    map_tensors(batch, lambda tensor: devices.add(tensor.device.type))
+    assert devices == {"meta"} and batch.cross.kept.pattern.keys.slots.is_meta
+    losses = our_losses(network.to("meta").train(), OBJECTIVES, batch)
+    sum(losses.values()).backward()
+    assert all(parameter.grad.is_meta for parameter in network.parameters()) and network.work(batch, OBJECTIVES).flops
 
 
 def test_counted_flops_are_those_of_the_matrix_products():
@@ -151,3 +170,12 @@ def test_compiled_layers_give_the_eager_curve(features, tmp_path):
     assert counters["stats"]["unique_graphs"] > 0
     train_toy(features, tmp_path / "eager", short)
     assert_close_curves(tmp_path / "compiled", tmp_path / "eager", 1e-3)
+
+
+@pytest.mark.acceptance
+def test_the_paper_recipe_takes_a_real_step_of_each_stage(tmp_path):
+    shards = write_feature_shards(tmp_path / "shards", [8], extractor=Extractor("s3d", "drawn", 1024))
+    small_batch = {"stages.all.global_batch_size": 4, "stages.all.group_size": 2, "checkpoint.keep_last": 1}
+    train("univl/paper", shards, tmp_path / "run", small_batch | {"trainer.steps": 2, "trainer.workers": 1})
+    first, second = curve(tmp_path / "run")
+    assert 0 < first["loss"] < second["loss"] and second["gradient_norm"] > 0

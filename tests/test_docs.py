@@ -1,0 +1,46 @@
+"""The manual keeps up with the product."""
+
+import dataclasses
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from launch.arguments import build_parser
+from launch.cli import split_overrides
+from pipeline import load_recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def test_every_recipe_key_is_documented():
+    recipe = load_recipe("univl/paper")
+    text = (ROOT / "docs" / "recipes.md").read_text() + (ROOT / "docs" / "models" / "univl.md").read_text()
+    sections = [value for value in (*vars(recipe).values(), *recipe.stages.values()) if dataclasses.is_dataclass(value)]
+    keys = {field.name for section in sections for field in dataclasses.fields(section)}
+    assert len(keys) > 50 and not {key for key in keys if not re.search(rf"[`.]{key}`", text)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_commands_shown_are_ones_that_the_parser_takes():
+    commands = [c for page in PAGES for c in re.findall(r"^vidlang ([^[\n]*)$", page.read_text(), re.MULTILINE)]
+    assert len(commands) > 10
+    for command in commands:
+        assert build_parser().parse_args(split_overrides(shlex.split(command, comments=True))[0]).command
+
+
+def test_the_python_example_runs(drawn, tmp_path, monkeypatch, capsys):
+    shutil.copytree(drawn.parent, tmp_path / "videos")
+    shutil.copy(drawn, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL)[1], {})
+    assert "R@10" in capsys.readouterr().out
