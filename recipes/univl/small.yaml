@@ -1,4 +1,6 @@
 # UniVL for a laptop or one GPU: a two-layer BERT, and frozen ResNet-18 features, stored or made on the fly.
+# Set for a few thousand captioned clips. For narration, which often describes a neighbouring moment, add
+# `--data.bag_size 3`; for a much longer run, lower the weight decay.
 architecture: univl
 model:
   text_weights: google/bert_uncased_L-2_H-128_A-2
@@ -11,23 +13,26 @@ model:
   decoder_layers: 1
   temperature: 0.1
 video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spread}
-data: {bag_size: 3, max_tokens: 32}
+data: {bag_size: 1, max_tokens: 32}
+optimizer: {weight_decay: 1.0}
 stages:
   encoders:
-    steps: 600
+    steps: 400
     global_batch_size: 128
-    group_size: 32
-    groups_per_pass: 4
-    learning_rate: 0.0005
+    group_size: 16
+    groups_per_pass: 8
+    learning_rate: 0.001
     objectives: {mil_nce: 1}
     global_negatives: [mil_nce]
   joint:
-    steps: 150
-    global_batch_size: 32
+    steps: 100
+    global_batch_size: 128
     group_size: 4
-    groups_per_pass: 8
-    learning_rate: 0.0001
-    objectives: {mil_nce: 1, mlm: 1, mfm_nce: 1, lr: 1, align: 1}
+    groups_per_pass: 32
+    learning_rate: 0.0005
+    # The new parts learn at the full rate, and the two encoders keep what the first stage taught them.
+    learning_rate_scales: {text_encoder: 0.1, video_encoder: 0.1}
+    objectives: {mil_nce: 4, mlm: 1, mfm_nce: 1, lr: 1, align: 1}
     global_negatives: [mil_nce]
     data: {text_deletion_rate: 0.15}
 trainer: {workers: 1, validate_every: 100}

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -90,8 +91,9 @@ def test_a_masked_frame_cannot_leak_into_its_prediction(network):
     assert torch.equal(predictions[0], predictions[1]) and not torch.equal(predictions[0], predictions[2])
 
 
-def test_a_step_needs_no_value_from_the_device_and_leaves_no_tensor_behind(network):
+def test_a_step_needs_no_value_from_the_device_and_leaves_no_tensor_behind(network, monkeypatch):
     """Tensors on the meta device have no values, so reading one, as a host synchronisation would, is an error."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # That device has none to turn off.
     builder, devices = with_data(), set()
     batch = to_device(builder.collate(groups(builder, 1)), torch.device("meta"))
     map_tensors(batch, lambda tensor: devices.add(tensor.device.type))
