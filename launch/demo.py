@@ -31,7 +31,7 @@ def demo(architecture: str, out: Path, steps: int | None = None) -> RetrievalRes
             encoding = load_recipe(recipe).video.encoding()
             prepare("table", table, table.parent, out / "shards" / split, encoding=encoding, shard_records=64)
 
-    run = out / f"run-{architecture}"
+    run = out / (f"run-{architecture}-{steps}" if steps else f"run-{architecture}")
     overrides = {"trainer.steps": steps, "trainer.log_every": 25, "wandb.mode": "offline"}
     if not train(recipe, out / "shards" / "train", run, overrides).finished:
         return None

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from datamodules.parallel import available_cores, die_with_parent
@@ -26,10 +28,21 @@ def vidlang_command() -> list[str]:
     return [sys.executable, str(script)]
 
 
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that rank 0 can listen on. It stays bound meanwhile, or some other connection could be given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def run_ranks(arguments: list[str], count: int) -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    with reserved_port() as port:
+        return _wait(_start(arguments, count, port))
+
+
+def _start(arguments: list[str], count: int, port: int) -> list[subprocess.Popen[bytes]]:
     defaults = {"OMP_NUM_THREADS": str(max(1, available_cores() // count))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
@@ -56,7 +69,7 @@ def run_ranks(arguments: list[str], count: int) -> int:
     for number in numbers:
         signal.signal(number, ask_to_stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-    return _wait(ranks)
+    return ranks
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:

@@ -4,8 +4,8 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from datamodules.parallel import die_with_parent
+from launch.local import reserved_port
 from tests.support import saved_steps, train_toy, wait_for
 
 STRATEGIES = {
@@ -38,10 +39,11 @@ class Case:
         return train_toy(self.shards, self.out, self.overrides, callbacks=self.callbacks, **self.options)
 
 
+_RESERVATIONS = ExitStack()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return _RESERVATIONS.enter_context(reserved_port())
 
 
 def launch(ranks, *cases, expect=0, grace_seconds=1):

@@ -10,6 +10,9 @@ import json
 import logging
 import posixpath
 import re
+import secrets
+import shutil
+import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,18 +21,21 @@ from typing import Any
 import fsspec
 
 from datamodules.errors import UserError
-from datamodules.files import make_writable_folder, parse_versioned, publish
+from datamodules.files import parse_versioned, publish
 from datamodules.shards import storage
 from pipeline.config.sections import CheckpointConfig
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.checkpoint_format import WEIGHTS, read_tensors
+from pipeline.training.cluster import Cluster
 from pipeline.training.state import LoopState
 
 log = logging.getLogger("vidlang")
 
 FORMAT_VERSION = 1
 STATE_NAME, TOKENIZER_NAME = "state.json", "tokenizer.json"
+SHARING_DELAY_SECONDS = 60.0
+"""How long a network file system may take to show a new file on another host."""
 _DAMAGED_NAME = "state.damaged.json"
 
 
@@ -77,6 +83,12 @@ class Checkpoint:
         recalls = [value for name, value in self.fields["validation"].items() if name.startswith("R@")]
         return sum(recalls) if recalls else None
 
+    @property
+    def is_milestone(self) -> bool:
+        """By the `keep_every` that it was saved under, so that a later job without that flag does not delete it."""
+        every = self.fields["run"]["recipe"]["checkpoint"]["keep_every"]
+        return bool(every) and self.loop.step % every == 0
+
     def verified(self) -> Checkpoint:
         for name, expected in self.fields["checksums"].items():
             try:
@@ -93,6 +105,10 @@ class Checkpoint:
         return SavedModel(ModelSpec.from_dict(self.fields["model"]), weights, text)
 
 
+def _best_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    return sorted((c for c in checkpoints if c.score is not None), key=lambda c: -(c.score or 0))
+
+
 class CheckpointStore:
     def __init__(self, location: str) -> None:
         self.location = location
@@ -103,17 +119,6 @@ class CheckpointStore:
 
     def location_of(self, step: int) -> str:
         return storage.join(self.location, f"step-{step:08d}")
-
-    def require_writable(self) -> None:
-        if not storage.is_remote(self.location):
-            make_writable_folder(Path(self.location))
-            return
-        probe = storage.join(self.location, ".probe")
-        try:
-            write_text(probe, "")
-            self._files.rm_file(probe)
-        except Exception as error:  # Each fsspec backend raises its own client's errors.
-            raise UserError(f"cannot write to {self.location} ({error}); check --checkpoint.folder") from error
 
     def steps(self) -> list[int]:
         """Of the committed checkpoints, oldest first."""
@@ -138,20 +143,19 @@ class CheckpointStore:
         return None
 
     def best(self) -> Checkpoint | None:
-        ranked = self.ranked()
+        ranked = _best_first(self._readable())
         if not ranked and self.steps():
             raise UserError(f"no checkpoint in {self.location} was validated, so none is best; train with --val_shards")
         return ranked[0].verified() if ranked else None
 
-    def ranked(self) -> list[Checkpoint]:
-        """The validated checkpoints, best first."""
-        readable = []
+    def _readable(self) -> list[Checkpoint]:
+        checkpoints = []
         for step in self.steps():
             try:
-                readable.append(Checkpoint.open(self.location_of(step)))
+                checkpoints.append(Checkpoint.open(self.location_of(step)))
             except DamagedCheckpoint as error:
                 log.warning(error)
-        return sorted((c for c in readable if c.score is not None), key=lambda c: -(c.score or 0))
+        return checkpoints
 
     def commit(self, step: int, fields: dict[str, Any]) -> None:
         state = {"format": "vidlang-checkpoint", "version": FORMAT_VERSION, **fields}
@@ -159,9 +163,9 @@ class CheckpointStore:
 
     def prune(self, config: CheckpointConfig) -> None:
         """Remove what retention does not keep, and what a killed save left. No save may be under way."""
-        steps = self.steps()
-        keep = {*steps[-config.keep_last :], *(best.loop.step for best in self.ranked()[: config.keep_best])}
-        keep |= {step for step in steps if config.keep_every and step % config.keep_every == 0}
+        readable = self._readable()
+        kept = [*readable[-config.keep_last :], *_best_first(readable)[: config.keep_best]]
+        keep = {checkpoint.loop.step for checkpoint in (*kept, *(c for c in readable if c.is_milestone))}
         for step in self._folders():
             if step not in keep and not self._has(step, _DAMAGED_NAME):
                 self.remove(step)
@@ -170,11 +174,43 @@ class CheckpointStore:
         location = self.location_of(step)
         if self._has(step, STATE_NAME):
             self._files.rm_file(storage.join(location, STATE_NAME))
-        # By name, because fsspec's recursive removal takes brackets in a path for a pattern.
-        for file in self._files.find(location):
-            self._files.rm_file(file)
-        if not storage.is_remote(location) and Path(location).is_dir():
-            Path(location).rmdir()
+        if storage.is_remote(location):
+            # By name, because fsspec's recursive removal takes brackets in a path for a pattern.
+            for file in self._files.find(location):
+                self._files.rm_file(file)
+        elif Path(location).is_dir():
+            shutil.rmtree(location)
+
+    def require_shared(self, cluster: Cluster) -> None:
+        """Refuse a folder that rank 0 cannot write, or in which some rank does not see what rank 0 wrote."""
+        name = cluster.on_first_rank(self._write_probe)
+        probe = storage.join(self.location, name)
+
+        def look() -> None:
+            deadline = time.monotonic() + SHARING_DELAY_SECONDS
+            while not self._files.exists(probe):
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"rank {cluster.rank} does not see rank 0's files in {self.location}, so no checkpoint would "
+                        "be whole; put --out or --checkpoint.folder on storage that all hosts share"
+                    )
+                time.sleep(0.2)
+                self._files.invalidate_cache()
+
+        try:
+            cluster.on_every_rank(look)
+        finally:
+            if cluster.rank == 0:
+                self._files.rm_file(probe)
+
+    def _write_probe(self) -> str:
+        name = f".probe-{secrets.token_hex(4)}"  # New, so that no host has cached its absence.
+        try:
+            self._files.makedirs(self.location, exist_ok=True)
+            write_text(storage.join(self.location, name), "probe")
+        except Exception as error:  # Each fsspec backend raises its own client's errors.
+            raise UserError(f"cannot write to {self.location} ({error}); check --checkpoint.folder") from error
+        return name
 
     def _has(self, step: int, name: str) -> bool:
         return self._files.exists(storage.join(self.location_of(step), name))

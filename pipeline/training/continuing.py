@@ -1,4 +1,4 @@
-"""Whether a command continues the run that a checkpoint belongs to, and from where."""
+"""Whether all ranks, and a checkpoint, belong to one run, and from where it continues."""
 
 import logging
 from fnmatch import fnmatchcase
@@ -9,6 +9,7 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.parsing import flatten
 from pipeline.config.recipe import Recipe, recipe_from
 from pipeline.training.checkpoint_store import Checkpoint
+from pipeline.training.cluster import Cluster
 from pipeline.training.state import LoopState
 
 log = logging.getLogger("vidlang")
@@ -29,6 +30,18 @@ _FREE_KEYS = (
 def identity_of(recipe: Recipe, shards: ShardSet) -> dict[str, Any]:
     data = {"location": shards.location, "records": len(shards), "fingerprint": shards.fingerprint}
     return {"recipe": recipe.to_dict(), "shards": data}
+
+
+def require_one_run(cluster: Cluster, recipe: Recipe, shards: ShardSet) -> None:
+    """Refuse ranks that were started with different recipes or copies of the data, which would train without error."""
+    own = flatten(recipe.to_dict()) | {"shards": shards.fingerprint}
+    first = cluster.on_first_rank(lambda: own)
+
+    def compare() -> None:
+        if different := [key for key in first | own if first.get(key) != own.get(key) and key != "trainer.workers"]:
+            raise UserError(f"rank {cluster.rank} and rank 0 differ in {', '.join(different)}; give all hosts the same")
+
+    cluster.on_every_rank(compare)
 
 
 def changes_since(checkpoint: Checkpoint, recipe: Recipe, shards: ShardSet) -> dict[str, str]:

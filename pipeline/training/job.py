@@ -27,7 +27,7 @@ from pipeline.tasks.retrieval import RetrievalSet
 from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore
 from pipeline.training.checkpoint_writer import CheckpointWriter
 from pipeline.training.cluster import Cluster
-from pipeline.training.continuing import changes_since, continued_state, identity_of
+from pipeline.training.continuing import changes_since, continued_state, identity_of, require_one_run
 from pipeline.training.optimizer import check_scales
 from pipeline.training.preflight import Preflight
 from pipeline.training.reporting import Reporter
@@ -112,72 +112,73 @@ class Job:
             precision = "bf16" if trainer.precision == "auto" else trainer.precision
         else:
             precision = training_precision(trainer, pick_device(trainer.accelerator))
-        preflight = self._preflight(shards, self._newest_checkpoint(claim=False), world_size, precision)
-        if val_shards:
-            open_reader(preflight.model.spec, val_shards)
+        preflight = self._preflight(shards, val_shards, self._newest_checkpoint(claim=False), world_size, precision)
         preflight.check()
         return [*preflight.describe(), f"the job would start from step {preflight.state.step}"]
 
     def run(self, callbacks: Sequence[Callback] = ()) -> TrainResult:
         trainer = self.recipe.trainer
         watchdog = Watchdog(trainer.timeout_seconds)
-        with ExitStack() as cleanup:
-            cleanup.enter_context(watchdog.watching())
-            cleanup.enter_context(quiet_lightning())
+        with watchdog.watching(), quiet_lightning(), ExitStack() as lock:
             cluster = Cluster.join(trainer.accelerator, trainer.timeout_seconds, always_group=trainer.strategy != "ddp")
             cluster.on_every_rank(lambda: self._check_cluster(cluster.world_size))
             shards, val_shards = cluster.on_every_rank(lambda: self._open_shards(verify=cluster.rank == 0))
-            cluster.on_first_rank(lambda: cleanup.enter_context(self.folder.locked()))
+            require_one_run(cluster, self.recipe, shards)
+            cluster.on_first_rank(lambda: lock.enter_context(self.folder.locked()))
             checkpoint = cluster.on_first_rank(lambda: self._newest_checkpoint(claim=True))
+            self.store.require_shared(cluster)
             precision = training_precision(trainer, cluster.device)
             preflight = cluster.on_every_rank(
-                lambda: self._preflight(shards, checkpoint, cluster.world_size, precision)
+                lambda: self._preflight(shards, val_shards, checkpoint, cluster.world_size, precision)
             )
-            model, reader, state = preflight.model, preflight.reader, preflight.state
-            if checkpoint is not None and state.step >= state.total_steps:
-                cluster.on_first_rank(lambda: self.store.prune(self.recipe.checkpoint))
-                log.info(f"the run is complete at step {state.step}; to lengthen it, add --extend and a larger --steps")
-                return TrainResult(state.step, state.total_steps, checkpoint.fields["validation"])
-            validation = val_shards and RetrievalSet(
-                val_shards,
-                open_reader(model.spec, val_shards),
-                model.tokenizer,
-                model.spec.data.max_tokens,
-                trainer.workers,
-            )
+            state = preflight.state
+            if checkpoint is None or state.step < state.total_steps:
+                return self._train(preflight, checkpoint, cluster, watchdog, callbacks)
+            cluster.on_first_rank(lambda: self.store.prune(self.recipe.checkpoint))
+            log.info(f"the run is complete at step {state.step}; to lengthen it, add --extend and a larger --steps")
+            return TrainResult(state.step, state.total_steps, checkpoint.fields["validation"])
 
-            tracker = Tracker(self.recipe.wandb)
-            cleanup.push(lambda kind, error, traceback: tracker.close(failed=error is not None))
-            run_id, known_skips = cluster.on_first_rank(lambda: self._open_run(preflight, checkpoint, tracker))
-            writer = CheckpointWriter(self.store, self.recipe.checkpoint, cluster, tracker.log_checkpoint)
-            reporter = Reporter(self.folder if cluster.rank == 0 else None, tracker, known_skips)
-            identity = identity_of(self.recipe, shards) | {"id": run_id}
-            run = Run(
-                self.recipe,
-                model.spec,
-                model.tokenizer,
-                state,
-                cluster,
-                reporter,
-                writer,
-                watchdog,
-                validation or None,
-                identity,
-            )
+    def _train(
+        self,
+        preflight: Preflight,
+        checkpoint: Checkpoint | None,
+        cluster: Cluster,
+        watchdog: Watchdog,
+        callbacks: Sequence[Callback],
+    ) -> TrainResult:
+        model, state, tracker = preflight.model, preflight.state, Tracker(self.recipe.wandb)
+        run_id, known_skips = cluster.on_first_rank(lambda: self._open_run(preflight, checkpoint, tracker))
+        run = Run(
+            recipe=self.recipe,
+            spec=model.spec,
+            tokenizer=model.tokenizer,
+            state=state,
+            cluster=cluster,
+            reporter=Reporter(self.folder if cluster.rank == 0 else None, tracker, known_skips),
+            writer=CheckpointWriter(self.store, self.recipe.checkpoint, cluster, tracker.log_checkpoint),
+            watchdog=watchdog,
+            validation=preflight.validation,
+            identity=identity_of(self.recipe, preflight.shards) | {"id": run_id},
+        )
+        try:
             while True:
                 try:
-                    fit_stage(run, model, checkpoint, shards, reader, known_skips, callbacks)
+                    fit_stage(run, model, checkpoint, preflight.shards, preflight.reader, known_skips, callbacks)
                 finally:
-                    writer.wait()  # Also after a failure: a save that was under way is worth finishing.
+                    run.writer.wait()  # Also after a failure: a save that was under way is worth finishing.
                 watchdog.rest()
                 gc.collect()  # The Trainer's cycles hold the stage's device memory.
                 if run.stopped or state.step == state.total_steps:
-                    # Together, because a launcher ends all ranks as soon as one exits.
-                    cluster.on_first_rank(lambda: tracker.close(failed=False))
-                    return TrainResult(state.step, state.total_steps, run.scores)
+                    break
                 # The next stage starts from the checkpoint, exactly as a job restarted at this point would.
                 checkpoint = cluster.on_first_rank(lambda: Checkpoint.open(self.store.location_of(state.step)))
                 model = checkpoint.model()
+        except BaseException:
+            tracker.close(failed=True)
+            raise
+        # The other ranks wait for this, because a launcher ends them all as soon as one exits.
+        cluster.on_first_rank(lambda: tracker.close(failed=False))
+        return TrainResult(state.step, state.total_steps, run.scores)
 
     def _check_cluster(self, world_size: int) -> None:
         for stage in self.recipe.stage_steps():
@@ -207,7 +208,12 @@ class Job:
         return checkpoint
 
     def _preflight(
-        self, shards: ShardSet, checkpoint: Checkpoint | None, world_size: int, precision: Precision
+        self,
+        shards: ShardSet,
+        val_shards: ShardSet | None,
+        checkpoint: Checkpoint | None,
+        world_size: int,
+        precision: Precision,
     ) -> Preflight:
         recipe = self.recipe
         if checkpoint is None:
@@ -221,7 +227,11 @@ class Job:
         for stage in recipe.stages.values():
             check_scales(stage, model.weights)
         reader = open_reader(model.spec, shards)
-        return Preflight(recipe, model, shards, reader, state, self.store.location, world_size, precision)
+        validation = None
+        if val_shards is not None:
+            val_reader, max_tokens = open_reader(model.spec, val_shards), model.spec.data.max_tokens
+            validation = RetrievalSet(val_shards, val_reader, model.tokenizer, max_tokens, recipe.trainer.workers)
+        return Preflight(recipe, model, shards, reader, validation, state, self.store.location, world_size, precision)
 
     def _continued_model(self, checkpoint: Checkpoint, shards: ShardSet) -> SavedModel:
         changed = changes_since(checkpoint, self.recipe, shards).keys() - {f"model.{key}" for key in TRAINING_ONLY_KEYS}
@@ -234,7 +244,6 @@ class Job:
         """Rank 0's first writes, made only once nothing can be refused any more."""
         folder, store, recipe, state = self.folder, self.store, self.recipe, preflight.state
         preflight.check()
-        store.require_writable()
         for line in preflight.describe():
             log.info(line)
         if checkpoint is not None:

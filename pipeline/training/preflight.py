@@ -12,6 +12,7 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision
 from pipeline.saved_model import SavedModel
+from pipeline.tasks.retrieval import RetrievalSet
 from pipeline.training.state import LoopState
 
 log = logging.getLogger("vidlang")
@@ -23,6 +24,7 @@ class Preflight:
     model: SavedModel
     shards: ShardSet
     reader: ClipReader
+    validation: RetrievalSet | None
     state: LoopState
     checkpoints: str
     world_size: int
@@ -63,7 +65,7 @@ class Preflight:
         recipe, extractor, ranks = self.recipe, self.model.spec.extractor, self.world_size
         source = "stored features" if isinstance(self.reader, FeatureReader) else "frames through the backbone"
         lines = [
-            f"{recipe.architecture}: {self.parameters / 1e6:.1f}M parameters in {self.precision}; ranks: {ranks}",
+            f"{recipe.architecture}: {self.parameters:,} parameters in {self.precision}; ranks: {ranks}",
             f"data: {len(self.shards)} records in {len(self.shards.shards)} shards, as {source}: {extractor}",
         ]
         for name, steps in self.state.stage_steps.items():
@@ -100,4 +102,4 @@ class Preflight:
 
 
 def _size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

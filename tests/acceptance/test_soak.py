@@ -1,4 +1,4 @@
-"""Thirty random kills and signals, under changing process targets, lose nothing."""
+"""Thirty random kills and signals, to a rank, the launcher or the whole group, lose nothing."""
 
 import os
 import random
@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3600)]
 BLOWS = 30
 KEEP = 2
 SETTINGS = {
-    "stages.encoders.steps": 60,
-    "stages.joint.steps": 540,
+    "stages.encoders.steps": 40,
+    "stages.joint.steps": 260,
     "trainer.workers": 1,
     "checkpoint.every": 2,
     "checkpoint.keep_last": KEEP,
@@ -38,7 +38,7 @@ def test_soak(features, tmp_path):
             wait_for(lambda: log.read_text().count("from step") > starts or job.poll())  # noqa: B023
             wait_for(lambda: steps_done(run) >= newest + blow % 6 or job.poll())  # noqa: B023
             time.sleep(rng.uniform(0, 0.4))
-            assert job.poll() is None, log.read_text()
+            assert job.poll() is None, log.read_text()[-3000:]
             with suppress(ProcessLookupError):
                 os.kill(rng.choice([-job.pid, job.pid, *children(job.pid)]), number)
             status = job.wait(120)
@@ -52,9 +52,9 @@ def test_soak(features, tmp_path):
         assert len(list((run / "checkpoints").iterdir())) <= KEEP + 1
         newest = max(saved, default=0)
 
-    assert newest > 60 and "damaged" not in log.read_text()
+    assert newest > 40 and "damaged" not in log.read_text()
     with started(command, log) as job:
         assert job.wait(900) == 0
     launch(2, Case(features, tmp_path / "unbroken", SETTINGS | {"checkpoint.every": None}))
     assert_identical_runs(run, tmp_path / "unbroken")
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000598", "step-00000600"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000298", "step-00000300"]

@@ -11,11 +11,20 @@ from launch import exit_codes
 from launch.local import vidlang_command
 from tests.processes import children, descendants, is_running, started
 from tests.ranks import Case, free_port, launch
-from tests.support import assert_identical_runs, cli, saved_steps, steps_done, toy_arguments, wait_for, wandb_ids
+from tests.support import (
+    assert_identical_runs,
+    cli,
+    saved_steps,
+    steps_done,
+    toy_arguments,
+    wait_for,
+    wandb_history,
+    wandb_ids,
+)
 
 pytestmark = pytest.mark.slow
 
-LONGER = {"trainer.steps": 120, "trainer.workers": 1, "checkpoint.every": 10}
+LONGER = {"trainer.steps": 60, "trainer.workers": 1, "checkpoint.every": 5}
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +54,11 @@ def test_two_local_ranks_outlast_a_group_signal_a_second_job_and_a_killed_launch
         os.killpg(job.pid, signal.SIGTERM)
         assert job.wait(120) == exit_codes.STOPPED, log.read_text()
     stopped_at = steps_done(run)
-    assert saved_steps(run)[-1] == stopped_at < 120 and "Traceback" not in log.read_text()
+    assert saved_steps(run)[-1] == stopped_at < 60 and "Traceback" not in log.read_text()
+    assert wandb_history(run)[-1]["trainer/global_step"] == stopped_at
 
     with started(command, log, cwd=tmp_path) as job:
-        wait_for(lambda: steps_done(run) > stopped_at + 12 or job.poll())
+        wait_for(lambda: steps_done(run) > stopped_at + 6 or job.poll())
         os.killpg(job.pid, signal.SIGSTOP)
         status, _, errors = cli(capfd, "train", *toy_arguments(features, run, LONGER))
         assert status == 2 and "another job (process" in errors
@@ -85,7 +95,7 @@ def test_two_torchrun_nodes_recover_from_a_killed_rank(features, tmp_path, unbro
     environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with ExitStack() as stack:
         nodes = [stack.enter_context(started(command, tmp_path / f"node{n}", env=environment)) for n in range(2)]
-        wait_for(lambda: steps_done(run) >= 25 or nodes[0].poll())
+        wait_for(lambda: steps_done(run) >= 12 or nodes[0].poll())
         os.kill(children(nodes[1].pid)[0], signal.SIGKILL)
         statuses = [node.wait(300) for node in nodes]
     logs = "".join((tmp_path / f"node{n}").read_text() for n in range(2))

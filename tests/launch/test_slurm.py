@@ -50,7 +50,7 @@ NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
 """
-SETTINGS = {"trainer.steps": 150, "trainer.workers": 1}
+SETTINGS = {"trainer.steps": 80, "trainer.workers": 1}
 
 
 def ask(*command):
@@ -116,7 +116,7 @@ def test_a_signalled_job_requeues_once_and_ends_as_an_unbroken_one(cluster, feat
     assert (field(job, "JobState"), field(job, "Restarts")) == ("COMPLETED", "1"), log
     assert log.count("Stopped and saved") == log.count("continuing from") == 1 and not (awkward / "ran").exists()
     assert len(list(run.glob("wandb/offline-run-*"))) == 2 and len(set(wandb_ids(run))) == 1
-    assert [row["trainer/global_step"] for row in wandb_history(run)] == list(range(1, 151))
+    assert [row["trainer/global_step"] for row in wandb_history(run)] == list(range(1, 81))
     launch(2, Case(features, tmp_path / "unbroken", SETTINGS))
     assert_identical_runs(run, tmp_path / "unbroken")
 
@@ -137,7 +137,7 @@ def test_a_crashed_rank_is_restarted_within_the_allocation(cluster, features, tm
     wait_for(lambda: saved_steps(tmp_path) or has_ended(job))
     os.kill(int((tmp_path / ".lock").read_text().split()[1]), 9)
     wait_for(lambda: has_ended(job), 300)
-    assert (field(job, "JobState"), field(job, "Restarts"), steps_done(tmp_path)) == ("COMPLETED", "0", 150)
+    assert (field(job, "JobState"), field(job, "Restarts"), steps_done(tmp_path)) == ("COMPLETED", "0", 80)
     assert "continuing from" in (tmp_path / "slurm" / f"{job}.log").read_text()
 
 

@@ -36,6 +36,12 @@ def test_retention_keeps_the_last_the_best_and_every_nth(features, tmp_path):
     )
 
 
+def test_a_later_job_without_keep_every_does_not_delete_milestones(features, tmp_path):
+    train_toy(features, tmp_path, {"trainer.steps": 7, "checkpoint.keep_every": 2}, callbacks=[SignalDuring(5)])
+    train_toy(features, tmp_path, {"trainer.steps": 7, "checkpoint.keep_last": 1})
+    assert saved_steps(tmp_path) == [2, 4, 7]
+
+
 def test_validation_and_saving_do_not_disturb_training(features, tmp_path, unbroken):
     settings = {"trainer.validate_every": 7, "checkpoint.minutes": 0, "checkpoint.keep_last": 99}
     train_toy(features, tmp_path, settings, val_shards=features)

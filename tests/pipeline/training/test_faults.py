@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from datamodules import UserError
 from pipeline import TrainingError
+from pipeline.training import checkpoint_store
 from tests.ranks import NO_DROPOUT, STRATEGIES, Case, Failing, Hang, Poison, RecordKeys, launch
 from tests.support import curve, lines, saved_steps, saved_tensors, train_toy, write_feature_shards
 
@@ -61,6 +63,28 @@ def test_a_gradient_that_is_not_finite_is_skipped_though_the_loss_is_finite(feat
     torch.testing.assert_close(saved_tensors(tmp_path, 2), saved_tensors(tmp_path, 1), rtol=0, atol=0)
     (skipped,) = lines(tmp_path / "skipped.jsonl")
     assert (skipped["step"], skipped["reason"], len(skipped["keys"])) == (2, "the gradient is not finite", 10)
+
+
+@dataclass
+class ByRank:
+    cases: list
+
+    def __call__(self):
+        checkpoint_store.SHARING_DELAY_SECONDS = 0.5
+        self.cases[int(os.environ["RANK"])]()
+
+
+@pytest.mark.slow
+def test_ranks_that_do_not_share_one_run_are_refused_before_the_first_step(features, tmp_path):
+    first, other_shards = Case(features, tmp_path / "run"), write_feature_shards(tmp_path / "stale", [60], seed=1)
+    seconds = {
+        "does not see rank 0's files": Case(features, tmp_path / "a disk of its own"),
+        "differ in shards": Case(other_shards, tmp_path / "run"),
+        "differ in trainer.seed": Case(features, tmp_path / "run", {"trainer.seed": 1}),
+    }
+    launch(2, *(Failing(ByRank([first, second]), UserError, tmp_path / named) for named, second in seconds.items()))
+    assert all(named in (tmp_path / f"{named}-{rank}").read_text() for named in seconds for rank in (0, 1))
+    assert not curve(tmp_path / "run") and not list((tmp_path / "run" / "checkpoints").iterdir())
 
 
 @dataclass

@@ -91,7 +91,9 @@ def survives_kills(features, folder, ranks, extra):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize(
+    "name", ["ddp", "fsdp", "zero2", *(pytest.param(n, marks=pytest.mark.acceptance) for n in ("zero1", "zero3"))]
+)
 def test_sigkill_even_during_a_save_ends_bit_identical(features, tmp_path, name):
     survives_kills(features, tmp_path, 2, STRATEGIES[name])
 
@@ -125,14 +127,16 @@ def moves(features, folder, routes):
 
 @pytest.mark.slow
 def test_a_run_moves_between_strategies_and_rank_counts(features, tmp_path):
-    moves(features, tmp_path, [("fsdp", 1, "zero2"), ("zero3", 1, "ddp"), ("ddp", 3, "zero3"), ("zero2", 4, "fsdp")])
+    moves(features, tmp_path, [("fsdp", 1, "zero3"), ("zero3", 1, "fsdp"), ("zero3", 3, "ddp")])
 
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("ranks", [1, 3, 4])
-def test_a_run_moves_across_every_pair_of_strategies(features, tmp_path, ranks):
-    moves(features, tmp_path, [(source, ranks, target) for source, target in itertools.product(STRATEGIES, repeat=2)])
+def test_a_run_moves_across_every_pair_of_strategies_and_from_each_to_1_3_and_4_ranks(features, tmp_path):
+    every_pair = [(source, 1, target) for source, target in itertools.product(STRATEGIES, repeat=2)]
+    onwards = zip(STRATEGIES, [*list(STRATEGIES)[1:], "ddp"], strict=True)
+    more_ranks = [(name, 3, name) for name in STRATEGIES] + [(source, 4, target) for source, target in onwards]
+    moves(features, tmp_path, every_pair + more_ranks)
 
 
 @pytest.mark.parametrize(

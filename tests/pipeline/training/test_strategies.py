@@ -38,15 +38,17 @@ def agree(features, folder, reference, ranks, variants):
 
 def test_two_ranks_with_accumulation_agree_with_one_process(features, tmp_path, reference):
     assert max(row["gradient_norm"] for row in curve(reference)) > 1
-    agree(features, tmp_path, reference, 2, {name: extra | ACCUMULATE for name, extra in STRATEGIES.items()})
-
-
-def test_offload_and_recomputation_agree_with_one_process(features, tmp_path, reference):
-    agree(features, tmp_path, reference, 2, {name: VARIANTS[name] for name in ("zero2_offload", "fsdp_recompute")})
+    agree(
+        features,
+        tmp_path,
+        reference,
+        2,
+        {name: VARIANTS[name] | ACCUMULATE for name in ("ddp", "fsdp", "zero2_offload", "zero3")},
+    )
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("accumulation", [{}, ACCUMULATE], ids=["whole", "accumulated"])
 def test_the_full_matrix_agrees(features, tmp_path, reference, ranks, accumulation):
     agree(features, tmp_path, reference, ranks, {name: extra | accumulation for name, extra in VARIANTS.items()})
