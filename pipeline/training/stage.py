@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from datamodules.clip_readers import ClipReader
+from datamodules.errors import UserError
 from datamodules.shards.shardset import ShardSet
 from datamodules.training_data import VideoTextDataModule
 from pipeline.config.recipe import Recipe
@@ -117,6 +118,11 @@ def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
         part.requires_grad_(True)
     if network.backbone is not None and recipe.video.train_backbone:
         network.backbone.requires_grad_(True)
+    for name, part in network.named_children():
+        if recipe.stages[stage].learning_rate_scales.get(name) == 0:
+            part.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise UserError(f"stages.{stage}.learning_rate_scales freezes every part that its objectives train; raise one")
     for layer in network.modules():
         if isinstance(layer, Layer):
             layer.recompute = recipe.trainer.activation_checkpointing

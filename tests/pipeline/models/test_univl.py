@@ -131,6 +131,14 @@ def test_stage_one_leaves_the_cross_encoder_alone_and_stage_two_trains_everythin
     assert {key for key in curve(unbroken)[-1] if "/" in key} == {f"loss/{name}" for name in OBJECTIVES}
 
 
+def test_a_scale_of_zero_freezes_a_part(features, tmp_path):
+    frozen = {"stages.joint.steps": 0, "stages.encoders.learning_rate_scales.text_encoder": 0}
+    train_toy(features, tmp_path, frozen | {"trainer.steps": 2, "checkpoint.every": 1})
+    first, second = saved_tensors(tmp_path, 1), saved_tensors(tmp_path, 2)
+    changed = {key.split(".")[0] for key in first if not torch.equal(first[key], second[key])}
+    assert changed == {f"{kind}/video_encoder" for kind in ("weights", "exp_avg", "exp_avg_sq")}
+
+
 def test_activation_checkpointing_changes_nothing_even_with_dropout(features, tmp_path, unbroken):
     calls = []
 

@@ -8,7 +8,10 @@ from tests.support import assert_close_curves, curve, lines, saved_tensors, trai
 
 pytestmark = pytest.mark.slow
 
-SETTINGS = NO_DROPOUT | {"stages.encoders.learning_rate_scales": {"text_encoder": 0.5}}
+SETTINGS = NO_DROPOUT | {
+    "stages.encoders.learning_rate_scales": {"text_encoder": 0.5},
+    "stages.joint.learning_rate_scales": {"cross_encoder": 0},
+}
 VARIANTS = STRATEGIES | {
     "zero2_offload": STRATEGIES["zero2"] | {"trainer.offload": True},
     "zero3_offload": STRATEGIES["zero3"] | {"trainer.offload": True},
