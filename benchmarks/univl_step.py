@@ -17,7 +17,8 @@ from datamodules.clip_readers import FeatureReader, RowGrid
 from datamodules.loading import to_device
 from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import Precision, autocast, peak_flops
-from pipeline.models.univl.batch import Bag, UniVLBatch, UniVLBuilder
+from pipeline.models.base import Network
+from pipeline.models.univl.batch import Bag, UniVLBuilder
 from pipeline.models.univl.network import UniVL
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.optimizer import Adam, parameter_groups
@@ -51,7 +52,7 @@ def builder_for(recipe: Recipe, stage: str) -> UniVLBuilder:
     return UniVLBuilder(data, TextTokenizer.counted([], 0), unused_reader, tuple(recipe.stages[stage].weights))
 
 
-def our_losses(network: UniVL, objectives: tuple[str, ...], batch: UniVLBatch) -> dict[str, Tensor]:
+def our_losses(network: Network, objectives: tuple[str, ...], batch: Any) -> dict[str, Tensor]:
     output = network(batch, objectives)
     contrasted = {name: network.contrast(name, *(e[None] for e in sides)) for name, sides in output.embeddings.items()}
     return {name: loss[0] for name, loss in (output.by_group | contrasted).items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -64,12 +64,13 @@ class VideoTextDataModule(LightningDataModule):
 
     The data state is that one position. `known_skips` gives the reason for each (position, key) that an earlier
     attempt at these steps found bad, so that a continued run makes the same substitutions without reading them.
+    `builder` may also be a function that gives the builder for each of these steps, counted from 0.
     """
 
     def __init__(
         self,
         shards: ShardSet,
-        builder: BatchBuilder[Any, Any],
+        builder: BatchBuilder[Any, Any] | Callable[[int], BatchBuilder[Any, Any]],
         plan: BatchPlan,
         *,
         steps: int,
@@ -102,7 +103,7 @@ class VideoTextDataModule(LightningDataModule):
 @dataclass
 class _Passes(Dataset[Any]):
     shards: ShardSet
-    builder: BatchBuilder[Any, Any]
+    builder: BatchBuilder[Any, Any] | Callable[[int], BatchBuilder[Any, Any]]
     plan: BatchPlan
     order: RecordOrder
     seed: int
@@ -118,17 +119,18 @@ class _Passes(Dataset[Any]):
         step, index = divmod(number, self.plan.passes)
         positions = self.plan.grouped_positions(self.order, self.first_position + step * self.plan.global_batch_size)
         groups = self.plan.groups_of(self.rank, index)
+        builder = self.builder(step) if callable(self.builder) else self.builder
         skips: list[Skip] = []
         drawn = [
-            [self._sample(int(position), skips) for position in positions[group]]
+            [self._sample(builder, int(position), skips) for position in positions[group]]
             for group in groups or self.plan.groups_of(self.rank, 0)[:1]
         ]
-        batch = self.builder.collate([[sample for _, sample in group] for group in drawn])
+        batch = builder.collate([[sample for _, sample in group] for group in drawn])
         if not groups:
             return ForwardPass(index, batch, True, (), ())
         return ForwardPass(index, batch, False, tuple(key for group in drawn for key, _ in group), tuple(skips))
 
-    def _sample(self, position: int, skips: list[Skip]) -> tuple[str, Any]:
+    def _sample(self, builder: BatchBuilder[Any, Any], position: int, skips: list[Skip]) -> tuple[str, Any]:
         bad: dict[str, str] = {}
         for attempt in range(MAX_SUBSTITUTIONS):
             place = self.order.substitute(position, attempt) if attempt else self.order.locate(position)
@@ -138,7 +140,7 @@ class _Passes(Dataset[Any]):
             reason = self.known_skips.get((position, stored.key))
             if reason is None:
                 try:
-                    return stored.key, self.builder.sample(stored, np.random.default_rng([self.seed, position]))
+                    return stored.key, builder.sample(stored, np.random.default_rng([self.seed, position]))
                 except BadSample as error:
                     reason = str(error)
             bad[stored.key] = reason

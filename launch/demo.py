@@ -4,11 +4,12 @@ import logging
 from pathlib import Path
 
 from datamodules.files import make_writable_folder
+from datamodules.media import Encoding
 from datamodules.preparing import prepare
 from datamodules.shards.manifest import MANIFEST_NAME
-from launch.demo_clips import shuffled_scenes, write_clips
-from pipeline.config.recipe import load_recipe
-from pipeline.models.registry import find_architecture
+from launch.demo_clips import FPS, SIZE, shuffled_scenes, write_clips
+from pipeline.config.parsing import require_known
+from pipeline.models.registry import ARCHITECTURES
 from pipeline.tasks.retrieval import RetrievalResult, evaluate_retrieval
 from pipeline.training.job import train
 
@@ -19,20 +20,24 @@ HELD_OUT = 100
 
 def demo(architecture: str, out: Path, steps: int | None = None) -> RetrievalResult | None:
     """Retrieval on held-out clips, or None if a signal stopped training. Run again, it goes on where it was."""
-    find_architecture(architecture)
+    require_known([architecture], ARCHITECTURES, "", "architecture")
+    training, held_out = demo_shards(out)
+    run = out / (f"run-{architecture}-{steps}" if steps else f"run-{architecture}")
+    overrides = {"trainer.steps": steps, "trainer.log_every": 25, "wandb.mode": "offline"}
+    if not train(f"{architecture}/tiny", training, run, overrides).finished:
+        return None
+    return evaluate_retrieval(run, held_out)
+
+
+def demo_shards(out: Path) -> tuple[Path, Path]:
+    """The training and the held-out shards, which are drawn once and serve every model."""
     make_writable_folder(out)
-    recipe = f"{architecture}/tiny"
     # No held-out mix of colour, shape, direction and background occurs in training.
     scenes = shuffled_scenes(seed=0)
     for seed, (split, some, captions) in enumerate((("train", scenes[HELD_OUT:], 2), ("test", scenes[:HELD_OUT], 1))):
         if not (out / "shards" / split / MANIFEST_NAME).exists():
             log.info(f"drawing {len(some)} {split} clips in {out / 'videos' / split}")
             table = write_clips(out / "videos" / split, some, seed, captions)
-            encoding = load_recipe(recipe).video.encoding()
+            encoding = Encoding(short_side=SIZE, fps=FPS)
             prepare("table", table, table.parent, out / "shards" / split, encoding=encoding, shard_records=64)
-
-    run = out / (f"run-{architecture}-{steps}" if steps else f"run-{architecture}")
-    overrides = {"trainer.steps": steps, "trainer.log_every": 25, "wandb.mode": "offline"}
-    if not train(recipe, out / "shards" / "train", run, overrides).finished:
-        return None
-    return evaluate_retrieval(run, out / "shards" / "test")
+    return out / "shards" / "train", out / "shards" / "test"

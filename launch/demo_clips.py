@@ -28,6 +28,7 @@ _WORDINGS = (
     "on {ground}, the {colour} {shape} slides {direction}",
 )
 SIZE, FPS, SECONDS, SAMPLE_RATE = 64, 8, 3, 16000
+_LAMP = 10
 
 
 class Scene(NamedTuple):
@@ -57,7 +58,10 @@ def draw(scene: Scene, rng: np.random.Generator) -> np.ndarray:
         "square": np.maximum(x, y) < radius,
         "cross": (np.maximum(x, y) < radius) & (np.minimum(x, y) < radius / 3),
     }[scene.shape]
-    return np.where(inside[..., None], COLOURS[scene.colour], GROUNDS[scene.ground]).astype(np.uint8)
+    frames = np.where(inside[..., None], COLOURS[scene.colour], GROUNDS[scene.ground]).astype(np.uint8)
+    # A lamp in the corner brightens with time, so that the order of shuffled frames can be told.
+    frames[:, :_LAMP, :_LAMP] = np.linspace(0, 255, len(frames))[:, None, None, None]
+    return frames
 
 
 def sound(scene: Scene) -> np.ndarray:

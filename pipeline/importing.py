@@ -17,7 +17,7 @@ from pipeline.layers.pretrained import translate
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
-from pipeline.video_input import AUTHORS_WEIGHTS
+from pipeline.video_input import AUTHORS_WEIGHTS, pixel_input
 from pipeline.weights import load_matching, read_foreign_weights
 
 
@@ -48,7 +48,8 @@ def import_checkpoint(
     unexpected = sorted(
         k for k in tensors.keys() - wanted - conversion.tied.keys() if not k.startswith(conversion.unused)
     )
-    if missing and not allow_missing:
+    absent_parts = tuple(part for part in conversion.optional if not any(key.startswith(part) for key in tensors))
+    if not allow_missing and any(not key.startswith(absent_parts) for key in missing):
         raise UserError(
             f"{path} lacks {len(missing)} tensors; pass --allow_missing to start those from random values.\n"
             f"Missing: {', '.join(missing)}\nUnexpected: {', '.join(unexpected) or 'none'}"
@@ -61,6 +62,8 @@ def import_checkpoint(
     extractor = Extractor(
         video.backbone, AUTHORS_WEIGHTS, conversion.feature_width, video.rate, video.size, video.window
     )
+    if find_architecture(architecture).reads_pixels:
+        extractor = pixel_input(video)
     spec = ModelSpec(
         architecture, conversion.model, conversion.data, video, conversion.vocabulary_size, extractor, False
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -30,12 +30,15 @@ class ModelSpec:
     """What the weights expect their features to come from."""
     has_backbone: bool
     """Whether the weights include that extractor's."""
+    added: list[str] = field(default_factory=list)
+    """The added objectives whose heads the weights include."""
 
     def build(self) -> Network:
         """The network, with random weights."""
         network = find_architecture(self.architecture).network_class(
             self.model, self.vocabulary_size, self.extractor.width
         )
+        network.add_heads(self.added)
         if self.has_backbone:
             network.backbone = rebuild_backbone(self.extractor, load_weights=False)
         return network
@@ -54,6 +57,7 @@ class ModelSpec:
             fields["vocabulary_size"],
             Extractor(**fields["extractor"]),
             fields["has_backbone"],
+            fields.get("added", []),
         )
 
 

@@ -9,6 +9,7 @@ from datamodules.shards.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import rebuild_backbone
 from pipeline.config.sections import VideoConfig
+from pipeline.models.registry import find_architecture
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.weights import named_tensors
 
@@ -18,21 +19,27 @@ TRAINED = "trained with the model"
 """The `weights` of a backbone that has learned, whose features therefore match no stored stream."""
 AUTHORS_WEIGHTS = "authors"
 """The `weights` of the extractor that an imported model's authors used."""
+PIXELS = "pixels"
 
 
-def stream_for_new_model(video: VideoConfig, shards: ShardSet) -> str | None:
-    """The stored stream that the recipe selects, or None if its backbone is to run on the frames."""
+def pixel_input(video: VideoConfig) -> Extractor:
+    """What stands for the extractor of a network that takes frames itself."""
+    return Extractor(PIXELS, "none", 3, video.rate, video.size, video.window)
+
+
+def features_for_new_model(video: VideoConfig, shards: ShardSet) -> Extractor | None:
+    """The extractor of the stored stream that the recipe selects, or None if its backbone is to run."""
     streams = _candidates(video, shards)
     stream = next((name for name in streams if streams[name].name == video.backbone), next(iter(streams), None))
     if stream is None and shards.video is None:
         raise UserError(f"{shards.location} has no video for the backbone; use its features with --video.features auto")
-    return stream
+    return None if stream is None else streams[stream]
 
 
 def with_backbone_if_needed(model: SavedModel, shards: ShardSet) -> SavedModel:
     """A model that was trained on stored features, with their backbone added if these shards have only video."""
     spec = model.spec
-    if spec.has_backbone or _candidates(spec.video, shards) or shards.video is None:
+    if spec.has_backbone or spec.extractor.name == PIXELS or _candidates(spec.video, shards) or shards.video is None:
         return model
     try:
         backbone = rebuild_backbone(spec.extractor, load_weights=True)
@@ -43,7 +50,19 @@ def with_backbone_if_needed(model: SavedModel, shards: ShardSet) -> SavedModel:
 
 
 def open_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
+    return find_architecture(spec.architecture).clip_reader(spec, shards, _video_reader(spec, shards))
+
+
+def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
     video, expected = spec.video, spec.extractor
+    if expected.name == PIXELS:
+        if shards.video is None:
+            raise UserError(
+                f"{spec.architecture} learns from pixels, and {shards.location} has only features; "
+                "give it the shards that `vidlang prepare` wrote"
+            )
+        warn_if_coarse(shards, pixel_input(video))
+        return FrameReader(_grid(video, video.rate), video.size, video.window, video.random_crop, video.decoder)
     streams = _candidates(video, shards)
     stream = next((name for name in streams if streams[name].matches(expected)), None)
     if stream is None and spec.has_backbone and shards.video is not None:
@@ -83,7 +102,7 @@ def _grid(video: VideoConfig, rate: float) -> RowGrid:
 
 
 def _candidates(video: VideoConfig, shards: ShardSet) -> dict[str, Extractor]:
-    streams = shards.streams
+    streams = {name: made_by for name, made_by in shards.streams.items() if made_by.kind == "features"}
     if video.features in ("auto", "none"):
         return streams if video.features == "auto" else {}
     if video.features not in streams:

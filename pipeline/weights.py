@@ -10,12 +10,18 @@ from torch import Tensor, nn
 
 from datamodules.errors import UserError
 
+MEMORY = "memory."
+"""The prefix of the tensors of `Network.memory`."""
+
 
 def named_tensors(network: nn.Module) -> dict[str, Tensor]:
     """Parameters and saved buffers. A tied tensor appears once, under its first name."""
     distinct = dict(network.named_parameters()) | dict(network.named_buffers())
     saved = network.state_dict(keep_vars=True)
-    return {name: tensor for name, tensor in distinct.items() if name in saved}
+    tensors = {name: tensor for name, tensor in distinct.items() if name in saved}
+    if (memory := getattr(network, "memory", None)) is not None:
+        tensors |= {f"{MEMORY}{name}": tensor for name, tensor in named_tensors(memory).items()}
+    return tensors
 
 
 @torch.no_grad()

@@ -52,6 +52,20 @@ def videos(drawn, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def narrated(tmp_path_factory):
+    """Video shards of 12 records with timed captions, among them the awkward ones that every model must survive."""
+    from tests.every_model import write_narrated_shards
+
+    return write_narrated_shards(tmp_path_factory.mktemp("narrated"))
+
+
+@pytest.fixture(scope="session")
+def demo_folder(tmp_path_factory):
+    """Where the learning checks keep the demo's shards and runs. Name one in VIDLANG_TEST_DEMO to use it again."""
+    return Path(os.environ.get("VIDLANG_TEST_DEMO") or tmp_path_factory.mktemp("demo"))
+
+
+@pytest.fixture(scope="session")
 def unbroken(features, tmp_path_factory):
     """A finished run of 20 steps with dropout on. Its first stage ends at step 12."""
     from tests.support import train_toy

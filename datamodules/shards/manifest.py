@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from datamodules.errors import UserError
 from datamodules.files import parse_versioned, publish
@@ -46,6 +47,10 @@ class Extractor:
     """The side of the square frames that the backbone saw."""
     window: int = 1
     """How many frames it saw for each row."""
+    kind: Literal["features", "regions", "actions", "dense_captions"] = "features"
+    """Features and regions are arrays with a row for each interval. The other two are lists of timed texts."""
+    classes: int = 0
+    """For regions, the size of the detector's class distribution."""
 
     def matches(self, other: Extractor) -> bool:
         """Whether both give vectors in the same space. Equal widths alone do not."""

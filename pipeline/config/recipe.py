@@ -18,7 +18,10 @@ from datamodules.batching import BatchPlan
 from datamodules.errors import UserError
 from pipeline.config.parsing import parse_section, require_known, require_mapping
 from pipeline.config.sections import CheckpointConfig, OptimizerConfig, Stage, TrainerConfig, VideoConfig, WandbConfig
+from pipeline.models.added.config import AddedConfig
+from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, MOST_SLOTS
 from pipeline.models.registry import find_architecture
+from pipeline.objectives.catalogue import OBJECTIVES
 
 ALL_STAGES = "all"
 RUN_SECTION = "run"
@@ -37,9 +40,16 @@ class Recipe:
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
+    added: AddedConfig
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    @property
+    def added_objectives(self) -> list[str]:
+        """Those that any stage trains and that are not the architecture's own."""
+        own = find_architecture(self.architecture).objectives
+        return sorted({name for stage in self.stages.values() for name in stage.weights if name not in own})
 
     def data_in(self, stage: str) -> Any:
         return parse_section(type(self.data), asdict(self.data) | self.stages[stage].data, f"stages.{stage}.data")
@@ -102,17 +112,25 @@ def recipe_from(values: Mapping[str, Any]) -> Recipe:
         trainer=parse_section(TrainerConfig, values.get("trainer"), "trainer"),
         checkpoint=parse_section(CheckpointConfig, values.get("checkpoint"), "checkpoint"),
         wandb=parse_section(WandbConfig, values.get("wandb"), "wandb"),
+        added=parse_section(AddedConfig, values.get("added"), "added"),
     )
     if ALL_STAGES in recipe.stages or not any(stage.steps for stage in recipe.stages.values()):
         raise UserError(f"the recipe needs a stage with steps above zero, and none named {ALL_STAGES!r}")
     for name, stage in recipe.stages.items():
-        require_known(stage.objectives, architecture.objectives, f"stages.{name}.objectives.", "objective")
-        require_known(stage.global_negatives, architecture.contrastive, "", "contrastive objective")
-        numbers = [*stage.objectives.values(), *stage.learning_rate_scales.values()]
+        known = list(dict.fromkeys([*architecture.objectives, *OBJECTIVES]))
+        require_known(stage.objectives, known, f"stages.{name}.objectives.", "objective")
+        require_known(stage.in_tasks, stage.objectives, "", f"objective in stages.{name}.tasks,")
+        for objective in stage.weights:
+            architecture.require_inputs_for(objective, recipe.architecture)
+        contrastive = list(dict.fromkeys([*architecture.contrastive, EMBEDDING_OBJECTIVE]))
+        require_known(stage.global_negatives, contrastive, "", "contrastive objective")
+        numbers = [*stage.objectives.values(), *stage.learning_rate_scales.values(), *stage.tasks.values()]
         if not stage.weights or not all(math.isfinite(number) and number >= 0 for number in numbers):
             raise UserError(f"stages.{name} needs an objective weighted above zero, and no weight or scale below zero")
         recipe.plan(name)
         architecture.check_lengths(recipe.model, recipe.data_in(name), recipe.video)
+        if recipe.added_objectives and max(recipe.video.max_frames, recipe.data_in(name).max_tokens) > MOST_SLOTS:
+            raise UserError(f"added objectives take a video.max_frames and data.max_tokens of at most {MOST_SLOTS}")
     return recipe
 
 

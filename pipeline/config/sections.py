@@ -6,15 +6,24 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from datamodules.errors import UserError
 from datamodules.media import DECODERS, DEFAULT_DECODER, Encoding
 
 
-def _require_at_least(section: object, prefix: str, **floors: float) -> None:
+def require_at_least(section: object, prefix: str, **floors: float) -> None:
     for key, floor in floors.items():
         value = getattr(section, key)
         if value is not None and not (math.isfinite(value) and value >= floor):
             raise UserError(f"{prefix}{key} is {value}; it must be at least {floor}")
+
+
+def require_shares(section: object, prefix: str) -> None:
+    """For every key that ends in `_rate`, apart from a `sample_rate`."""
+    for key, value in vars(section).items():
+        if key.endswith("_rate") and key != "sample_rate" and not 0 <= value <= 1:
+            raise UserError(f"{prefix}{key} is {value}; it is a share and must lie between 0 and 1")
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,7 @@ class VideoConfig:
     allow_other_extractor: bool = False
 
     def __post_init__(self) -> None:
-        _require_at_least(self, "video.", rate=0.001, size=1, window=1, max_frames=1)
+        require_at_least(self, "video.", rate=0.001, size=1, window=1, max_frames=1)
         if self.decoder not in DECODERS:
             raise UserError(f"video.decoder is {self.decoder!r}; use one of {', '.join(DECODERS)}")
 
@@ -57,7 +66,7 @@ class OptimizerConfig:
     """Zero turns clipping off."""
 
     def __post_init__(self) -> None:
-        _require_at_least(self, "optimizer.", eps=1e-30, weight_decay=0, max_gradient_norm=0)
+        require_at_least(self, "optimizer.", eps=1e-30, weight_decay=0, max_gradient_norm=0)
         if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1):
             raise UserError("optimizer.beta1 and optimizer.beta2 must be at least 0 and below 1")
 
@@ -79,17 +88,42 @@ class Stage:
     """Multipliers for top-level parts of the network."""
     warmup: float = 0.1
     decay: Literal["linear", "cosine", "none"] = "linear"
+    decay_to: float = 0.0
+    """The share of the peak rate at which the decay ends."""
+    tasks: dict[str, float] = field(default_factory=dict)
+    """Each step trains one of these, drawn by their shares. A task is objectives joined by `+`, and an objective that
+    is in none trains in every step."""
     data: dict[str, Any] = field(default_factory=dict)
     """Keys of the `data` section that differ in this stage."""
 
     def __post_init__(self) -> None:
-        _require_at_least(self, "a stage's ", steps=0, learning_rate=0, warmup=0)
+        require_at_least(self, "a stage's ", steps=0, learning_rate=0, warmup=0, decay_to=0)
         if self.warmup > 1:
             raise UserError(f"a stage's warmup is {self.warmup}; give it as a share of the stage's steps, up to 1")
 
     @property
     def weights(self) -> dict[str, float]:
-        return {name: weight for name, weight in self.objectives.items() if weight}
+        """Of the objectives that any step trains."""
+        drawn = {name for names in self._tasks() for name in names}
+        return {name: w for name, w in self.objectives.items() if w and (name in drawn or name not in self.in_tasks)}
+
+    @property
+    def in_tasks(self) -> set[str]:
+        return {name.strip() for task in self.tasks for name in task.split("+")}
+
+    def weights_at(self, seed: int, step: int) -> dict[str, float]:
+        """Of the objectives that the run's step after `step` trains: the same on every rank and in every pass."""
+        if not (tasks := self._tasks()):
+            return self.weights
+        shares = np.array(list(tasks.values()))
+        # The last key sets this stream apart from those of the records, which are keyed by (seed, position).
+        drawn = list(tasks)[np.random.default_rng([seed, step, 0, 1]).choice(len(tasks), p=shares / shares.sum())]
+        return {name: weight for name, weight in self.weights.items() if name in drawn or name not in self.in_tasks}
+
+    def _tasks(self) -> dict[tuple[str, ...], float]:
+        """Sorted, so that the draw does not depend on the order of a file's keys."""
+        named = {tuple(name.strip() for name in task.split("+")): share for task, share in sorted(self.tasks.items())}
+        return {names: share for names, share in named.items() if share and any(map(self.objectives.get, names))}
 
 
 @dataclass(frozen=True)
@@ -115,7 +149,7 @@ class TrainerConfig:
 
     def __post_init__(self) -> None:
         floors = {"seed": 0, "steps": 1, "shard_size": 1, "workers": 0, "log_every": 1, "validate_every": 1}
-        _require_at_least(self, "trainer.", **floors, max_bad_steps=1, timeout_seconds=1)
+        require_at_least(self, "trainer.", **floors, max_bad_steps=1, timeout_seconds=1)
         if self.zero_stage not in (1, 2, 3):
             raise UserError(f"trainer.zero_stage is {self.zero_stage}; use 1, 2 or 3")
         if self.strategy == "fsdp" and self.precision == "fp16":
@@ -138,7 +172,7 @@ class CheckpointConfig:
     background: bool = True
 
     def __post_init__(self) -> None:
-        _require_at_least(self, "checkpoint.", every=1, minutes=0, keep_last=1, keep_best=0, keep_every=1)
+        require_at_least(self, "checkpoint.", every=1, minutes=0, keep_last=1, keep_best=0, keep_every=1)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,21 @@ class TiedHead(nn.Module):
         return F.linear(self.norm(F.gelu(self.dense(states))), weight, self.bias)
 
 
+class TransformHead(nn.Module):
+    """BERT's head transform, then a projection of its own."""
+
+    def __init__(self, config: TransformerConfig, outputs: int, inner_width: int | None = None) -> None:
+        super().__init__()
+        inner_width = inner_width or config.width
+        self.dense = nn.Linear(config.width, inner_width)
+        self.norm = LayerNorm(inner_width, config.norm_eps)
+        self.output = nn.Linear(inner_width, outputs)
+        self.flops_per_row = 2 * inner_width * (config.width + outputs)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.output(self.norm(F.gelu(self.dense(states))))
+
+
 class PairScorer(nn.Module):
     """BERT's pooler and a linear score, on the first state of each sequence."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -163,6 +163,15 @@ class TextWeights:
     def vocabulary_size(self) -> int:
         return len(self.tensors["embeddings.word_embeddings.weight"])
 
+    def with_layers(self, numbers: Sequence[int]) -> TextWeights:
+        """This model with only the given layers."""
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("encoder.layer.")}
+        for new, old in enumerate(numbers):
+            prefix = f"encoder.layer.{old}."
+            layer = {name.removeprefix(prefix): t for name, t in self.tensors.items() if name.startswith(prefix)}
+            tensors |= {f"encoder.layer.{new}.{name}": tensor for name, tensor in layer.items()}
+        return replace(self, layers=len(numbers), tensors=tensors)
+
     def initialise(self, text_encoder: TextEncoder, word_head: TiedHead | None = None) -> None:
         """Fill the encoder from this model's first layers, and the head too if this model has one."""
         layers, positions = len(text_encoder.encoder.layers), text_encoder.placement.positions.num_embeddings
@@ -177,7 +186,8 @@ class TextWeights:
             word_head.load_state_dict(translate(self.tensors, head_keys("", "cls.predictions")), strict=False)
 
     def _require_fit(self, config: TransformerConfig, layers: int, positions: int) -> None:
-        needed = {key: size for key, size in self.sizes.items() if getattr(config, key) != size}
+        # Not the norms' epsilon: HERO and DeCEMBERT start from weights that were trained with another.
+        needed = {key: size for key, size in self.sizes.items() if getattr(config, key) != size and key != "norm_eps"}
         if layers > self.layers:
             needed["text_layers"] = self.layers
         if positions > (available := len(self.tensors["embeddings.position_embeddings.weight"])):

@@ -104,7 +104,7 @@ class Layer(nn.Module):
 
     recompute = False
 
-    def run(self, *inputs: Any) -> Tensor:
+    def run(self, *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(self, *inputs, use_reentrant=False)
         return self(*inputs)

@@ -1,18 +1,24 @@
-"""What training and the downstream tasks ask of every network."""
+"""What training asks of every network. `pairs.py` has the capabilities that a network may offer besides."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
+from datamodules.clip_readers import ClipReader
 from pipeline.backbones import Backbone
-from pipeline.layers.attention import Pattern
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import TransformerConfig
+from pipeline.layers.transformer import TransformerConfig, initialise_like_bert
+from pipeline.models.added.batch import WithAdded
+from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, HEADS, Sizes
+from pipeline.models.pairs import DualEncoder, JointEncoder
+from pipeline.objectives.matching import mil_nce
+from pipeline.tokenizer import TextTokenizer
 
 
 @dataclass(frozen=True)
@@ -29,13 +35,29 @@ TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel")
 """Model keys that saved weights do not depend on."""
 
 
+@dataclass(frozen=True)
+class Builder:
+    """What a model's builder has to work with. It adds the `sample` and `collate` of a BatchBuilder."""
+
+    data: Any
+    tokenizer: TextTokenizer
+    reader: ClipReader
+    objectives: Collection[str]
+    """Those of the model's own that this step trains."""
+    model: Any = None
+    """The network's config."""
+
+
 class Losses(NamedTuple):
     """What a forward pass gives. A tuple, because FSDP and ZeRO must find its tensors to hook the backward pass."""
 
     by_group: dict[str, Tensor]
     """`(groups,)` losses."""
     embeddings: dict[str, tuple[Tensor, ...]]
-    """For each contrastive objective, its `(records, ...)` inputs. The recipe decides their pool of negatives."""
+    """For each contrastive objective, fp32 `(records, ...)` inputs whose other sizes are the same in every batch.
+    The recipe decides their pool of negatives."""
+    remembered: dict[str, Tensor] | None = None
+    """`(records, ...)` tensors, likewise of fixed sizes, that `Network.after_step` gets for the whole step."""
 
 
 @dataclass(frozen=True)
@@ -46,22 +68,34 @@ class Work:
     flops: int
 
 
+ExactWeights = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
+"""Gives the named parameters whole, in fp32 and on the device. All ranks must ask for the same ones."""
+
+
 class Network(nn.Module, ABC):
-    """A plain module whose forward pass takes its own batch type and the names of the objectives wanted."""
+    """A plain module whose forward pass takes its own batch type and the names of the objectives wanted.
+
+    Sharding asks two things of it. Every rank calls the same modules in the same order, whatever its batch holds.
+    And a parameter is used only inside the forward pass of a module that holds it, or holds it too.
+    """
 
     backbone: Backbone | None
+    memory: nn.Module | None
+    """State that no gradient trains, such as queues. It is saved with the weights, and no strategy shards or rounds
+    it. Set it with `keep_in_memory`, and change it only in `after_step`."""
+    step = 0
+    """The optimiser steps that the run has done."""
 
     def __init__(self, config: Any, vocabulary_size: int, feature_width: int) -> None:
         super().__init__()
         self.config = config
+        self.feature_width = feature_width
         self.backbone = None
+        self.memory = None
 
     @abstractmethod
-    def forward(self, batch: Any, objectives: Collection[str]) -> Losses: ...
-
-    @abstractmethod
-    def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
-        """`(pools,)` losses from this objective's `Losses.embeddings`, arranged as `(pools, records, ...)`."""
+    def losses(self, batch: Any, objectives: Collection[str]) -> Losses:
+        """For the architecture's own objectives."""
 
     @abstractmethod
     def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
@@ -73,6 +107,21 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def work(self, batch: Any, objectives: Collection[str]) -> Work: ...
 
+    def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
+        """`(pools,)` losses from this objective's `Losses.embeddings`, arranged as `(pools, records, ...)`."""
+        texts, videos = embeddings
+        return mil_nce(videos, texts[:, :, None])
+
+    def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
+        """Update `memory`. It is called without gradients and alike on every rank, after each step not skipped."""
+
+    def keep_in_memory(self, memory: nn.Module) -> None:
+        self.__dict__["memory"] = memory.requires_grad_(False).eval()  # Outside the tree that strategies walk.
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def features(self, video: Tensor) -> Tensor:
         """fp32 `(rows, features)`, from stored features or, through the backbone, from uint8 frames."""
         if video.is_floating_point():
@@ -83,13 +132,52 @@ class Network(nn.Module, ABC):
     def backbone_flops(self, video: Tensor) -> int:
         if self.backbone is None or video.is_floating_point():
             return 0
-        return len(video) * self.backbone.flops_per_row * (3 if next(self.backbone.parameters()).requires_grad else 1)
+        trains = any(parameter.requires_grad for parameter in self.backbone.parameters())
+        return len(video) * self.backbone.flops_per_row * (3 if trains else 1)
 
+    def add_heads(self, objectives: Collection[str]) -> None:
+        """Give the network new heads for these added objectives."""
+        if names := [name for name in objectives if name in HEADS]:
+            assert isinstance(self, JointEncoder)
+            table = self.word_table()
+            self.added = nn.ModuleDict({n: HEADS[n](Sizes(self.config, table, self.feature_width)) for n in names})
+            self.added.apply(initialise_like_bert)
 
-@runtime_checkable
-class DualEncoder(Protocol):
-    """Embeds each side alone as `(sequences, width)`. The dot product of two embeddings scores the pair."""
+    def forward(self, batch: Any, objectives: Collection[str]) -> Losses:
+        if not isinstance(batch, WithAdded):
+            return self.losses(batch, objectives)
+        own = self._own(batch, objectives)
+        losses = self.losses(batch.own, own) if own else Losses({}, {})
+        if EMBEDDING_OBJECTIVE in batch.added:
+            assert isinstance(self, DualEncoder)
+            clean = batch.clean
+            sides = self.embed_text(clean.ids, clean.text), self.embed_video(batch.video, clean.frames)
+            losses.embeddings[EMBEDDING_OBJECTIVE] = tuple(side.float() for side in sides)
+        if batch.views:
+            assert isinstance(self, JointEncoder)
+            features = self.features(batch.video)
+            for name, view in batch.views.items():
+                seen = features if view.frame_order is None else features.index_select(0, view.frame_order)
+                losses.by_group[name] = self.added[name](self.encode_pairs(view.pairs, seen), view, features)
+        return losses
 
-    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor: ...
+    def total_work(self, batch: Any, objectives: Collection[str]) -> Work:
+        """With the encoder's passes for added objectives. Their heads are left out."""
+        if not isinstance(batch, WithAdded):
+            return self.work(batch, objectives)
+        own = self._own(batch, objectives)
+        work = self.work(batch.own, own) if own else Work(0, 0)
+        assert isinstance(self, JointEncoder)
+        passes = [view.pairs for view in batch.views.values()] or [batch.clean]
+        flops = 3 * sum(self.pair_flops(pairs) for pairs in passes) + self.backbone_flops(batch.video)
+        return Work(work.tokens + len(batch.clean.ids) + len(batch.video), work.flops + flops)
 
-    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor: ...
+    def _own(self, batch: WithAdded, objectives: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name in objectives if name not in batch.added)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The memory follows the network to a device, and never to another type."""
+        if self.memory is not None:
+            here = next(iter(self.memory.state_dict().values())).device
+            self.memory.to(fn(torch.empty(0, device=here)).device)
+        return super()._apply(fn, recurse)

@@ -22,3 +22,5 @@ class Conversion:
     """Tensors that the file repeats, each with the one that it must equal."""
     unused: tuple[str, ...]
     """Prefixes of tensors that the authors' model holds and never uses."""
+    optional: tuple[str, ...] = ()
+    """Prefixes of parts that a file may lack as a whole. They are then reported as missing, and start at random."""

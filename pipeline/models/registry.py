@@ -1,8 +1,10 @@
-"""Architectures by name. Stored files hold these names, never import paths."""
+"""Architectures by name. Recipes and stored files hold these names, never import paths."""
 
 from __future__ import annotations
 
 import importlib
+from functools import cache
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import UserError
@@ -10,11 +12,35 @@ from datamodules.errors import UserError
 if TYPE_CHECKING:
     from pipeline.training.module import PretrainingModule
 
-ARCHITECTURES = {"univl": "UniVLModule"}
+ARCHITECTURES = {
+    "videobert": "VideoBERTModule",
+    "hero": "HEROModule",
+    "clipbert": "ClipBERTModule",
+    "decembert": "DeCEMBERTModule",
+    "vlm": "VLMModule",
+    "vatt": "VATTModule",
+    "victor": "VICTORModule",
+    "cbt": "CBTModule",
+    "actbert": "ActBERTModule",
+    "univl": "UniVLModule",
+}
 """The LightningModule that each package under `pipeline.models` offers."""
+ENTRY_POINTS = "vidlang.architectures"
+"""The group under which an installed package offers more."""
 
 
 def find_architecture(name: Any) -> type[PretrainingModule]:
-    if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise UserError(f"the architecture {name!r} is unknown; use one of {', '.join(ARCHITECTURES)}")
-    return getattr(importlib.import_module(f"pipeline.models.{name}.module"), ARCHITECTURES[name])
+    if isinstance(name, str) and name in ARCHITECTURES:
+        return getattr(importlib.import_module(f"pipeline.models.{name}.module"), ARCHITECTURES[name])
+    return _installed(str(name))
+
+
+@cache
+def _installed(name: str) -> type[PretrainingModule]:
+    offered = metadata.entry_points(group=ENTRY_POINTS)
+    if name not in offered.names:
+        raise UserError(
+            f"the architecture {name!r} is unknown; use one of {', '.join([*ARCHITECTURES, *sorted(offered.names)])}, "
+            "or install the package that offers it"
+        )
+    return offered[name].load()

@@ -1,4 +1,4 @@
-"""Losses for predicting what was hidden."""
+"""Losses for predicting what was hidden or shuffled."""
 
 import torch
 import torch.nn.functional as F
@@ -7,16 +7,33 @@ from torch import Tensor
 from pipeline.objectives.targets import Targets
 
 
-def classification_loss(logits: Tensor, targets: Targets) -> Tensor:
-    """Masked language modelling and language reconstruction, from `(predictions, classes)` logits."""
-    return targets.group_means(F.cross_entropy(logits.float(), targets.labels, reduction="none"))
+def dot_products(queries: Tensor, keys: Tensor) -> Tensor:
+    """`(..., queries, keys)` in fp32, whatever the precision of the step."""
+    with torch.autocast(keys.device.type, enabled=False):
+        return queries.float() @ keys.float().mT
+
+
+def classification_loss(logits: Tensor, targets: Targets, label_smoothing: float = 0.0) -> Tensor:
+    """Any objective that picks a class, from `(predictions, classes)` logits: words, actions, orders and matches."""
+    losses = F.cross_entropy(logits.float(), targets.labels, reduction="none", label_smoothing=label_smoothing)
+    return targets.group_means(losses)
 
 
 def masked_frame_nce(predictions: Tensor, frames: Tensor, frame_group: Tensor, targets: Targets) -> Tensor:
-    """UniVL's MFM-NCE: each prediction must pick its clean frame from all the frames of its group.
+    """UniVL's and CBT's MFM-NCE: each prediction must pick its clean frame from all the frames of its group.
 
     `frames` is `(frames, features)` and keeps its gradient; `targets.labels` index it.
     """
-    with torch.autocast(frames.device.type, enabled=False):
-        logits = predictions.float() @ frames.float().T
+    logits = dot_products(predictions, frames)
     return classification_loss(logits.masked_fill(targets.group[:, None] != frame_group, -torch.inf), targets)
+
+
+def intra_video_nce(predictions: Tensor, frames: Tensor, clip_of_frame: Tensor, targets: Targets) -> Tensor:
+    """VICTOR's intra-MFM: the same, among the frames of the prediction's own clip."""
+    other_clip = clip_of_frame.index_select(0, targets.labels)[:, None] != clip_of_frame
+    return classification_loss(dot_products(predictions, frames).masked_fill(other_clip, -torch.inf), targets)
+
+
+def frame_regression(predictions: Tensor, frames: Tensor, targets: Targets) -> Tensor:
+    """HERO's MFM regression: the squared distance to the clean frame, which `targets.labels` index."""
+    return targets.group_means((predictions.float() - frames.float().index_select(0, targets.labels)).square().sum(1))

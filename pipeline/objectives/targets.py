@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,24 @@ class Targets:
         weight = (1 / np.bincount(group, minlength=groups)[group]).astype(np.float32)
         rows_, labels_, group_, weight_ = map(torch.from_numpy, (rows, labels, group, weight))
         return cls(rows_, labels_, group_, weight_, groups)
+
+    @classmethod
+    def at(cls, selected: Sequence[np.ndarray], labels: Sequence[np.ndarray] | None, groups: int) -> Targets:
+        """From a bool array for each sample, in groups of equal size. Rows count through all those arrays.
+
+        `labels` has an array of the same length for each. Without it, a prediction's label is its row.
+        """
+        rows = np.flatnonzero(np.concatenate(selected))
+        sample = np.repeat(np.arange(len(selected)), [len(flags) for flags in selected])[rows]
+        chosen = rows if labels is None else np.concatenate(labels)[rows].astype(np.int64)
+        return cls.of(rows, chosen, sample // (len(selected) // groups), groups)
+
+    @classmethod
+    def for_samples(cls, labels: Sequence[int | None] | np.ndarray, groups: int) -> Targets:
+        """At most one prediction for each sample, in groups of equal size. Rows count samples."""
+        rows = np.array([row for row, label in enumerate(labels) if label is not None], dtype=np.int64)
+        chosen = np.array([labels[row] for row in rows], dtype=np.int64)
+        return cls.of(rows, chosen, rows // max(1, len(labels) // groups), groups)
 
     def __len__(self) -> int:
         return self.rows.shape[0]

@@ -1,5 +1,7 @@
 """Recall and median rank, with one rule for ties."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -13,11 +15,17 @@ def ranking_scores(queries: Tensor, items: Tensor, right_item: Tensor) -> dict[s
     Tied items count as if put in random order: recall is its expected value, and the rank the mean over the tie. So
     a model with constant output scores chance. A score that is not a number ranks last.
     """
-    ahead, tied = [], []
     chunk = max(1, _SCORES_AT_ONCE // len(items))
-    for some, right in zip(queries.split(chunk), right_item.split(chunk), strict=True):
-        # Doubles, then rounded, so that equal embeddings tie wherever they fall in the product's tiling.
-        scores = (some.double() @ items.double().T).float().nan_to_num(nan=-torch.inf)
+    # Doubles, then rounded, so that equal embeddings tie wherever they fall in the product's tiling.
+    scores = ((some.double() @ items.double().T).float() for some in queries.split(chunk))
+    return ranks_of(zip(scores, right_item.split(chunk), strict=True))
+
+
+def ranks_of(chunks: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
+    """The same, from `(queries, items)` scores that each come with their queries' right items."""
+    ahead, tied = [], []
+    for chunk, right in chunks:
+        scores = chunk.nan_to_num(nan=-torch.inf)
         own = scores.gather(1, right[:, None])
         ahead.append((scores > own).sum(1))
         tied.append((scores == own).sum(1))

@@ -22,6 +22,7 @@ from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import Precision, pick_device
 from pipeline.exporting import load
 from pipeline.models.base import TRAINING_ONLY_KEYS
+from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.retrieval import RetrievalSet
 from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore
@@ -227,10 +228,13 @@ class Job:
         for stage in recipe.stages.values():
             check_scales(stage, model.weights)
         reader = open_reader(model.spec, shards)
+        find_architecture(recipe.architecture).check_shards(recipe, shards)
         validation = None
         if val_shards is not None:
             val_reader, max_tokens = open_reader(model.spec, val_shards), model.spec.data.max_tokens
-            validation = RetrievalSet(val_shards, val_reader, model.tokenizer, max_tokens, recipe.trainer.workers)
+            validation = RetrievalSet(
+                val_shards, val_reader, model.tokenizer, max_tokens, recipe.trainer.workers, paired_captions=1
+            )
         return Preflight(recipe, model, shards, reader, validation, state, self.store.location, world_size, precision)
 
     def _continued_model(self, checkpoint: Checkpoint, shards: ShardSet) -> SavedModel:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,17 +13,26 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from datamodules.batching import BatchPlan
+from datamodules.clip_readers import ClipReader
 from datamodules.errors import UserError
 from datamodules.loading import to_device
+from datamodules.shards.shardset import ShardSet
 from datamodules.training_data import BatchBuilder, ForwardPass
 from pipeline.config.sections import OptimizerConfig, Stage, VideoConfig
 from pipeline.devices import Precision, autocast
+from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, HEADS
 from pipeline.models.base import Losses, Network
 from pipeline.models.conversion import Conversion
+from pipeline.models.pairs import DualEncoder, JointEncoder
+from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.training.negatives import gather_pool, with_live_rows
 from pipeline.training.optimizer import Adam, learning_rate_at, parameter_groups
 from pipeline.training.state import LoopState
 from pipeline.training.strategies import Parallelism
+
+if TYPE_CHECKING:
+    from pipeline.config.recipe import Recipe
+    from pipeline.saved_model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -43,8 +53,54 @@ class PretrainingModule(LightningModule):
     data_class: ClassVar[type]
     builder_class: ClassVar[Callable[..., BatchBuilder[Any, Any]]]
     objectives: ClassVar[tuple[str, ...]]
+    """Its own. A recipe can add any other for which the network has the inputs."""
     contrastive: ClassVar[tuple[str, ...]] = ()
     """The objectives that can take their negatives from the whole step."""
+    reads_pixels: ClassVar[bool] = False
+    """Whether the network takes uint8 frames itself, in place of features or a backbone."""
+    has_frame_states: ClassVar[bool] = True
+    """Whether its `encode_pairs` gives a state for each frame."""
+
+    @classmethod
+    def require_inputs_for(cls, objective: str, name: str) -> None:
+        if objective in cls.objectives:
+            return
+        joint = issubclass(cls.network_class, JointEncoder)
+        if objective in HEADS and joint and (HEADS[objective].needs == "pairs" or cls.has_frame_states):
+            return
+        if objective == EMBEDDING_OBJECTIVE and joint and issubclass(cls.network_class, DualEncoder):
+            return
+        raise UserError(
+            f"{name} cannot train {objective}, which needs {OBJECTIVES[objective]}; "
+            f"leave it out. Its own objectives are {', '.join(cls.objectives)}"
+        )
+
+    @staticmethod
+    def complete_config(recipe: Recipe, shards: ShardSet) -> Any:
+        """A new model's config, with the sizes that the shards decide filled in. All ranks must get the same."""
+        return recipe.model
+
+    @staticmethod
+    def initialise(network: Any, recipe: Recipe, shards: ShardSet) -> None:
+        """Give a new network, which has its backbone and text weights, what else it starts from."""
+
+    @staticmethod
+    def fetch(recipe: Recipe) -> list[str]:
+        """Download what `initialise` would, and return the names."""
+        return []
+
+    @staticmethod
+    def clip_reader(spec: ModelSpec, shards: ShardSet, video: ClipReader) -> Any:
+        """The ClipReader for training and evaluation, given that of the features or frames.
+
+        A model that reads more streams wraps it in a reader that keeps it as `video`, and raises UserError if the
+        shards lack one. That reader's clips may be any objects that have `nbytes`.
+        """
+        return video
+
+    @staticmethod
+    def check_shards(recipe: Recipe, shards: ShardSet) -> None:
+        """Warn, or raise UserError, if the recipe's objectives would find no inputs in these shards."""
 
     @staticmethod
     def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> Conversion:
@@ -58,11 +114,11 @@ class PretrainingModule(LightningModule):
     def __init__(self, network: Network, settings: StageSettings, state: LoopState) -> None:
         super().__init__()
         self.network, self.settings, self.state = network, settings, state
-        self.weights = settings.stage.weights
-        self.pooled = [name for name in settings.stage.global_negatives if name in self.weights]
+        self._choose_objectives(settings.stage.weights)
         # Grouped before any strategy flattens or empties the parameters, which hides their shapes.
         self._groups = self._group_names()
         self._pools: dict[str, list[Tensor]] = {}
+        self._remembered: list[dict[str, Tensor]] = []
         self.learning_rate = 0.0
         self.step_losses = torch.zeros(len(self.weights))
         """This rank's part of each objective's loss in the current step. The parts of all ranks add up to it."""
@@ -88,6 +144,8 @@ class PretrainingModule(LightningModule):
         step = self.state.step - settings.steps.start
         self.learning_rate = learning_rate_at(settings.stage, step, len(settings.steps))
         self.adam.begin_step(step, self.learning_rate)
+        self.network.step = self.state.step
+        self._choose_objectives(settings.stage.weights_at(settings.seed, self.state.step))
         self.step_losses = torch.zeros(len(self.weights), device=self.parallelism.cluster.device)
         if self.pooled and settings.plan.passes > 1:
             with torch.no_grad():
@@ -97,6 +155,7 @@ class PretrainingModule(LightningModule):
     def training_step(self, batch: ForwardPass[Any], batch_idx: int) -> Tensor:
         plan = self.settings.plan
         output = self._run(batch.batch, batch.index)
+        self._remembered.append(output.remembered or {})
         if self.pooled and plan.passes == 1:
             self._fill_pools([output])
         losses = torch.stack([self._loss(name, output, batch) for name in self.weights])
@@ -107,6 +166,20 @@ class PretrainingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.parallelism.clip(self.adam)
+
+    @torch.no_grad()
+    def end_step(self) -> None:
+        """Let the network update its memory. Every rank must call it."""
+        passes, self._remembered = self._remembered, []
+        parallelism = self.parallelism
+        if self.network.memory is not None and parallelism.gradient_norm().isfinite():
+            plan, rank = self.settings.plan, parallelism.cluster.rank
+            remembered = {name: gather_pool([one[name] for one in passes], plan, rank) for name in passes[0]}
+            self.network.after_step(remembered, partial(parallelism.exact_weights, self.network))
+
+    def _choose_objectives(self, weights: dict[str, float]) -> None:
+        self.weights = weights
+        self.pooled = [name for name in self.settings.stage.global_negatives if name in weights]
 
     def _group_names(self) -> list[dict[str, Any]]:
         names = {parameter: name for name, parameter in self.network.named_parameters()}

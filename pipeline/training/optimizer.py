@@ -22,9 +22,8 @@ def learning_rate_at(stage: Stage, step: int, steps: int) -> float:
     if step < warmup:
         return stage.learning_rate * (step + 1) / warmup
     done = (step - warmup) / (steps - warmup)
-    return (
-        stage.learning_rate * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "none": 1}[stage.decay]
-    )
+    left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "none": 1}[stage.decay]
+    return stage.learning_rate * (stage.decay_to + (1 - stage.decay_to) * left)
 
 
 def check_scales(stage: Stage, parameter_names: Iterable[str]) -> None:

@@ -63,7 +63,9 @@ class Preflight:
 
     def describe(self) -> list[str]:
         recipe, extractor, ranks = self.recipe, self.model.spec.extractor, self.world_size
-        source = "stored features" if isinstance(self.reader, FeatureReader) else "frames through the backbone"
+        source = (
+            "stored features" if isinstance(getattr(self.reader, "video", self.reader), FeatureReader) else "frames"
+        )
         lines = [
             f"{recipe.architecture}: {self.parameters:,} parameters in {self.precision}; ranks: {ranks}",
             f"data: {len(self.shards)} records in {len(self.shards.shards)} shards, as {source}: {extractor}",

@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from lightning.pytorch import Callback, Trainer
 from datamodules.clip_readers import ClipReader
 from datamodules.errors import UserError
 from datamodules.shards.shardset import ShardSet
-from datamodules.training_data import VideoTextDataModule
+from datamodules.training_data import BatchBuilder, VideoTextDataModule
 from pipeline.config.recipe import Recipe
 from pipeline.config.sections import TrainerConfig
 from pipeline.devices import Precision, pick_precision
 from pipeline.layers.transformer import Layer
+from pipeline.models.added.batch import AddingBuilder
 from pipeline.models.base import Network
+from pipeline.models.pairs import JointEncoder
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
 from pipeline.training.checkpoint_format import read_tensors
@@ -63,7 +66,7 @@ def fit_stage(
     module = architecture(network, settings, state)
     data = VideoTextDataModule(
         shards,
-        architecture.builder_class(recipe.data_in(name), run.tokenizer, reader, tuple(stage.weights)),
+        partial(_builder_after, state.step, recipe, name, recipe.data_in(name), model, reader),
         plan,
         steps=steps.stop - state.step,
         seed=recipe.trainer.seed,
@@ -106,6 +109,25 @@ def fit_stage(
     strategy.release()
 
 
+def builder_for(
+    recipe: Recipe, data: Any, model: SavedModel, reader: ClipReader, objectives: Collection[str]
+) -> BatchBuilder[Any, Any]:
+    architecture = find_architecture(recipe.architecture)
+    own = tuple(name for name in objectives if name in architecture.objectives)
+    builder = architecture.builder_class(data, model.tokenizer, reader, own, model.spec.model)
+    if added := tuple(name for name in objectives if name not in own):
+        video = getattr(reader, "video", reader)  # Without the other streams that a model's reader may add.
+        return AddingBuilder(builder if own else None, recipe.added, model.tokenizer, video, data.max_tokens, added)
+    return builder
+
+
+def _builder_after(
+    first_step: int, recipe: Recipe, stage: str, data: Any, model: SavedModel, reader: ClipReader, steps: int
+) -> BatchBuilder[Any, Any]:
+    objectives = recipe.stages[stage].weights_at(recipe.trainer.seed, first_step + steps)
+    return builder_for(recipe, data, model, reader, objectives)
+
+
 def training_precision(trainer: TrainerConfig, device: torch.device) -> Precision:
     precision = pick_precision(trainer.precision, device)
     # FSDP has no loss scaling here, so on a GPU without bf16 it stays in fp32.
@@ -114,7 +136,13 @@ def training_precision(trainer: TrainerConfig, device: torch.device) -> Precisio
 
 def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
     network = model.build().train().requires_grad_(False)
-    for part in network.parts_trained_by(recipe.stages[stage].weights):
+    objectives, own = recipe.stages[stage].weights, find_architecture(recipe.architecture).objectives
+    parts = network.parts_trained_by(trained) if (trained := [name for name in objectives if name in own]) else []
+    if len(trained) < len(objectives):
+        assert isinstance(network, JointEncoder)
+        heads = [network.added[name] for name in objectives if name in model.spec.added]
+        parts = [*parts, *network.encoder_parts(), *heads]
+    for part in parts:
         part.requires_grad_(True)
     if network.backbone is not None and recipe.video.train_backbone:
         network.backbone.requires_grad_(True)

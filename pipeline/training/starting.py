@@ -12,11 +12,12 @@ from pipeline.backbones.catalogue import RANDOM
 from pipeline.config.recipe import Recipe
 from pipeline.devices import seeded
 from pipeline.layers.pretrained import TextWeights
+from pipeline.models.added.objectives import HEADS
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
-from pipeline.video_input import TRAINED, stream_for_new_model, with_backbone_if_needed
+from pipeline.video_input import TRAINED, features_for_new_model, pixel_input, with_backbone_if_needed
 
 log = logging.getLogger("vidlang")
 
@@ -25,10 +26,16 @@ _COUNTED_RECORDS = 5000
 
 def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None = None) -> SavedModel:
     """The same weights on every rank, drawn from the run's seed."""
-    video, source = recipe.video, recipe.model.text_weights
-    stream = stream_for_new_model(video, shards)
-    backbone = _new_backbone(recipe) if stream is None else None
-    extractor = backbone.extractor if backbone else shards.streams[stream or ""]
+    video, source, architecture = recipe.video, recipe.model.text_weights, find_architecture(recipe.architecture)
+    backbone = None
+    if architecture.reads_pixels:
+        extractor = pixel_input(video)
+    elif (stored := features_for_new_model(video, shards)) is not None:
+        extractor = stored
+    else:
+        backbone = _new_backbone(recipe)
+        extractor = backbone.extractor
+    config = architecture.complete_config(recipe, shards)
     if video.feature_width not in (None, extractor.width):
         raise UserError(
             f"the recipe asks for features {video.feature_width} wide and would get them from {extractor}; "
@@ -39,12 +46,14 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
         tokenizer = TextTokenizer.pretrained(source)
     tokenizer = tokenizer or TextTokenizer.counted(_some_captions(shards), recipe.model.counted_words)
     size = text_weights.vocabulary_size if text_weights else tokenizer.size
-    spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, size, extractor, has_backbone=False)
+    spec = ModelSpec(recipe.architecture, config, recipe.data, video, size, extractor, False, _heads_for(recipe))
     with seeded(recipe.trainer.seed):
         network = spec.build()
     network.backbone = backbone
     if text_weights:
         network.load_text_weights(text_weights)
+    with seeded(recipe.trainer.seed):
+        architecture.initialise(network, recipe, shards)
     return SavedModel.of(network, _noting_training(replace(spec, has_backbone=backbone is not None)), tokenizer)
 
 
@@ -58,7 +67,12 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedM
     for stage in recipe.stages:
         find_architecture(recipe.architecture).check_lengths(model, recipe.data_in(stage), recipe.video)
     spec = replace(saved.spec, model=model, data=recipe.data, video=recipe.video)
-    adopted = with_backbone_if_needed(SavedModel(spec, saved.weights, saved.tokenizer), shards)
+    weights = saved.weights
+    if new_heads := [name for name in _heads_for(recipe) if name not in spec.added]:
+        spec = replace(spec, added=[*spec.added, *new_heads])
+        with seeded(recipe.trainer.seed):
+            weights = SavedModel.of(spec.build(), spec, None).weights | weights
+    adopted = with_backbone_if_needed(SavedModel(spec, weights, saved.tokenizer), shards)
     return replace(adopted, spec=_noting_training(adopted.spec))
 
 
@@ -86,9 +100,15 @@ def fetch(recipe: Recipe, backbone: bool = True) -> list[str]:
         TextWeights.load(name)
         TextTokenizer.pretrained(name)
         fetched.append(name)
-    if backbone and recipe.video.weights is None:
+    architecture = find_architecture(recipe.architecture)
+    fetched += architecture.fetch(recipe)
+    if backbone and recipe.video.weights is None and not architecture.reads_pixels:
         fetched.append(build_backbone(recipe.video.backbone).extractor.weights)
     return [name for name in fetched if name != RANDOM]
+
+
+def _heads_for(recipe: Recipe) -> list[str]:
+    return [name for name in recipe.added_objectives if name in HEADS]
 
 
 def _new_backbone(recipe: Recipe) -> Backbone:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -107,7 +107,12 @@ class Parallelism:
 
     def whole_weights(self, network: Network) -> dict[str, Tensor]:
         """Every rank must call it."""
-        return {name: _whole(tensor.detach()).cpu() for name, tensor in named_tensors(network).items()}
+        return {name: tensor.cpu() for name, tensor in self.exact_weights(network, named_tensors(network))}
+
+    def exact_weights(self, network: Network, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Whole fp32 tensors on the device, one at a time. Every rank must ask for the same ones."""
+        tensors = named_tensors(network)
+        return ((name, _whole(tensors[name].detach())) for name in names)
 
     def release(self) -> None:
         """Called when the stage is over."""
@@ -185,9 +190,9 @@ class FullySharded(Parallelism, ModelParallelStrategy):
         self._reshard(network)
         return super().snapshot(network, adam)
 
-    def whole_weights(self, network: Network) -> dict[str, Tensor]:
+    def exact_weights(self, network: Network, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         self._reshard(network)
-        return super().whole_weights(network)
+        return super().exact_weights(network, names)
 
     def _reshard(self, network: Network) -> None:
         for module in network.modules():

@@ -73,7 +73,7 @@ class Supervisor(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: ForwardPass[Any], _: int) -> None:
         assert isinstance(module, PretrainingModule)
         self._meter.pass_starts(
-            len(batch.keys), None if batch.filler else module.network.work(batch.batch, module.weights)
+            len(batch.keys), None if batch.filler else module.network.total_work(batch.batch, module.weights)
         )
         self._keys += batch.keys
         self._skips += batch.skips
@@ -90,6 +90,7 @@ class Supervisor(Callback):
 
     def _end_step(self, module: PretrainingModule) -> None:
         run, state, recipe = self._run, self._run.state, self._run.recipe
+        module.end_step()
         state.step += 1
         state.position += module.settings.plan.global_batch_size
         taken = _Taken(state.step, module.parallelism.gradient_norm(), module.step_losses, self._keys)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
@@ -24,7 +24,7 @@ from pipeline.training.checkpoint_format import WEIGHTS
 from pipeline.training.cluster import Cluster
 from pipeline.training.optimizer import MOMENTS, Adam
 from pipeline.training.strategies import Parallelism
-from pipeline.weights import named_tensors
+from pipeline.weights import MEMORY, named_tensors
 
 _LOSS_SCALE_WINDOW = 2000  # That of torch's GradScaler, which the other strategies use.
 
@@ -107,7 +107,8 @@ class Zero(Parallelism, DeepSpeedStrategy):
     def shard(self, network: Network) -> None:
         # The engine rounds the network to half precision before it takes master copies, and takes none of what is
         # frozen. So the exact values are kept here: to set the masters, and to save the frozen tensors unchanged.
-        self._exact = {name: tensor.detach().clone() for name, tensor in named_tensors(network).items()}
+        tensors = named_tensors(network)
+        self._exact = {name: tensor.detach().clone() for name, tensor in tensors.items() if not name.startswith(MEMORY)}
 
     def clip(self, adam: Adam) -> None:
         """The engine clips, and skips a step whose norm is not finite."""
@@ -129,13 +130,14 @@ class Zero(Parallelism, DeepSpeedStrategy):
                 part[f"{kind}/{name}"] = whole.to("cpu", copy=True)
         return part
 
-    def whole_weights(self, network: Network) -> dict[str, Tensor]:
-        return {name: self._gather(WEIGHTS, name, tensor).cpu() for name, tensor in named_tensors(network).items()}
+    def exact_weights(self, network: Network, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        tensors = named_tensors(network)
+        return ((name, self._gather(WEIGHTS, name, tensors[name]).to(self.cluster.device)) for name in names)
 
     def _gather(self, kind: str, name: str, tensor: Tensor) -> Tensor:
         utils = self._deepspeed.utils
         if not tensor.requires_grad:
-            return self._exact[name]
+            return self._exact.get(name, tensor.detach())
         whole = (
             utils.safe_get_full_fp32_param(tensor)
             if kind == WEIGHTS

@@ -1,22 +1,20 @@
 """Records to UniVL batches. All corruption and index arithmetic happens here, in loader workers."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clip_readers import ClipReader
 from datamodules.clips import draw_bag
 from datamodules.shards.stored import StoredRecord
 from pipeline.layers.attention import Pattern
 from pipeline.layers.packing import Packing, pack, ranges
 from pipeline.layers.transformer import Subset
+from pipeline.models.base import Builder
 from pipeline.models.univl.config import UniVLData
 from pipeline.objectives.corruption import mask_words, select_frames
 from pipeline.objectives.targets import Targets
-from pipeline.tokenizer import TextTokenizer
 
 CROSS_OBJECTIVES = frozenset({"mlm", "mfm_nce", "lr", "align"})
 """The objectives that read the cross encoder, whose inputs are corrupted."""
@@ -81,11 +79,8 @@ class UniVLBatch:
 
 
 @dataclass(frozen=True)
-class UniVLBuilder:
+class UniVLBuilder(Builder):
     data: UniVLData
-    tokenizer: TextTokenizer
-    reader: ClipReader
-    objectives: Collection[str]
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Bag:
         clips = draw_bag(stored.record, self.data.bag_size, self.data.min_clip_seconds, rng)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from datamodules.errors import UserError
+from pipeline.config.sections import require_shares
 from pipeline.models.base import ModelConfig
 
 
@@ -43,5 +44,4 @@ class UniVLData:
     def __post_init__(self) -> None:
         if self.bag_size < 1 or self.max_tokens < 3:
             raise UserError("data.bag_size must be at least 1 and data.max_tokens at least 3")
-        if not all(0 <= rate <= 1 for rate in (self.word_mask_rate, self.frame_mask_rate, self.text_deletion_rate)):
-            raise UserError("the data.*_rate keys are shares and must lie between 0 and 1")
+        require_shares(self, "data.")

@@ -13,9 +13,11 @@ from pipeline.layers.attention import Pattern
 from pipeline.layers.decoder import Decoder
 from pipeline.layers.embeddings import Placement, TextEncoder
 from pipeline.layers.heads import PairScorer, TiedHead
+from pipeline.layers.joining import Joint
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import Encoder, LayerNorm, initialise_like_bert
+from pipeline.layers.transformer import Encoder, LayerNorm, Subset, initialise_like_bert
 from pipeline.models.base import Losses, Network, Work
+from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.univl.batch import CrossInputs, UniVLBatch
 from pipeline.models.univl.config import UniVLConfig
 from pipeline.objectives.completion import classification_loss, masked_frame_nce
@@ -45,13 +47,20 @@ class CrossEncoder(nn.Module):
         self.placement = Placement(config, config.cross_positions, types=2)
         self.encoder = Encoder(config, config.cross_layers)
 
-    def forward(self, text_states: Tensor, video_states: Tensor, batch: UniVLBatch, cross: CrossInputs) -> Tensor:
+    def forward(
+        self,
+        text_states: Tensor,
+        video_states: Tensor,
+        sides: UniVLBatch | Pairs,
+        layout: CrossInputs | Joint,
+        keep: Subset | None = None,
+    ) -> Tensor:
         # A token's position does not depend on its partner, so each is embedded once for all its pairs.
-        words, frames = batch.text.queries.position, batch.frames.queries.position
+        words, frames = sides.text.queries.position, sides.frames.queries.position
         positions = torch.cat([words, frames + self.video_offset])
         types = torch.cat([torch.zeros_like(words), torch.ones_like(frames)])
         states = self.placement(torch.cat([text_states, video_states]), positions, types)
-        return self.encoder(states, cross.pattern, cross.rows, cross.kept)
+        return self.encoder(states, layout.pattern, layout.rows, keep)
 
 
 class TextDecoder(nn.Module):
@@ -90,7 +99,7 @@ class UniVL(Network):
     def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
         return self._embed_features(self.features(video), pattern)
 
-    def forward(self, batch: UniVLBatch, objectives: Collection[str]) -> Losses:
+    def losses(self, batch: UniVLBatch, objectives: Collection[str]) -> Losses:
         losses = Losses({}, {})
         features = self.features(batch.video)
         if "mil_nce" in objectives:
@@ -101,7 +110,7 @@ class UniVL(Network):
 
         text_states = self.text_encoder(cross.masked_ids, batch.text)
         video_states = self.video_encoder(features, batch.frames, cross.frame_selected)
-        states = self.cross_encoder(text_states, video_states, batch, cross)
+        states = self.cross_encoder(text_states, video_states, batch, cross, cross.kept)
         if "mlm" in objectives:
             losses.by_group["mlm"] = classification_loss(self.word_head(cross.words.select(states)), cross.words)
         if "mfm_nce" in objectives:
@@ -116,6 +125,22 @@ class UniVL(Network):
             losses.by_group["align"] = diagonal_cross_entropy(scores.view(cross.score_rows.shape))
         return losses
 
+    def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
+        text_states = self.text_encoder(pairs.ids, pairs.text)
+        video_states = self.video_encoder(features, pairs.frames, pairs.hidden)
+        states = self.cross_encoder(text_states, video_states, pairs, pairs.joint)
+        words, frames = pairs.joint.split(states)
+        return PairStates(words, frames, states.index_select(0, pairs.joint.firsts.rows))
+
+    def pair_flops(self, pairs: Pairs) -> int:
+        return self._encoder_flops(pairs.text, pairs.frames) + self.cross_encoder.encoder.flops(pairs.joint.pattern)
+
+    def encoder_parts(self) -> list[nn.Module]:
+        return [self.text_encoder, self.video_encoder, self.cross_encoder]
+
+    def word_table(self) -> Tensor:
+        return self.text_encoder.words.weight
+
     def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
         return bag_mil_nce(*embeddings)
 
@@ -128,10 +153,8 @@ class UniVL(Network):
         weights.initialise(self.text_encoder, self.word_head)
 
     def work(self, batch: UniVLBatch, objectives: Collection[str]) -> Work:
-        frames, cross, projection = batch.frames.queries.tokens, batch.cross, self.video_encoder.projection
-        tokens = batch.text.queries.tokens + frames
-        encoders = self.text_encoder.encoder.flops(batch.text) + self.video_encoder.encoder.flops(batch.frames)
-        encoders += 2 * frames * projection.in_features * projection.out_features
+        cross, tokens = batch.cross, batch.text.queries.tokens + batch.frames.queries.tokens
+        encoders = self._encoder_flops(batch.text, batch.frames)
         flops = encoders if "mil_nce" in objectives else 0
         if cross is not None:
             decoder = self.text_decoder
@@ -145,6 +168,10 @@ class UniVL(Network):
             flops += encoders + self.cross_encoder.encoder.flops(cross.pattern, tokens, cross.kept)
             flops += sum(cost for objective, cost in heads.items() if objective in objectives)
         return Work(tokens, 3 * flops + self.backbone_flops(batch.video))
+
+    def _encoder_flops(self, text: Pattern, frames: Pattern) -> int:
+        projection = 2 * frames.queries.tokens * self.feature_width * self.config.width
+        return self.text_encoder.encoder.flops(text) + self.video_encoder.encoder.flops(frames) + projection
 
     def _embed_features(self, features: Tensor, pattern: Pattern) -> Tensor:
         return self._scaled(pattern.queries.mean(self.video_encoder(features, pattern)))

@@ -1,0 +1,18 @@
+"""The `added` section of a recipe."""
+
+from dataclasses import dataclass
+
+from pipeline.config.sections import require_at_least, require_shares
+
+
+@dataclass(frozen=True)
+class AddedConfig:
+    word_mask_rate: float = 0.15
+    frame_mask_rate: float = 0.15
+    sentence_shuffle_rate: float = 0.15
+    frame_shuffle_rate: float = 0.15
+    min_clip_seconds: float = 5.0
+
+    def __post_init__(self) -> None:
+        require_shares(self, "added.")
+        require_at_least(self, "added.", min_clip_seconds=0)
