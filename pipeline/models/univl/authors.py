@@ -1,11 +1,9 @@
 """The layout of the authors' `univl.pretrained.bin`."""
 
-import re
 from typing import Any
 
 from torch import Tensor
 
-from datamodules.errors import UserError
 from pipeline.config.sections import VideoConfig
 from pipeline.layers.pretrained import (
     KeyMap,
@@ -17,44 +15,33 @@ from pipeline.layers.pretrained import (
     placement_keys,
     text_encoder_keys,
 )
-from pipeline.models.conversion import Conversion
+from pipeline.models.conversion import Conversion, Shapes, bert_tokenizer, heads_for
 from pipeline.models.univl.config import UniVLConfig, UniVLData
 
 _WORDS = "bert.embeddings.word_embeddings.weight"
 _POSITIONS = "bert.embeddings.position_embeddings.weight"
 _PROJECTION = "visual.embeddings.word_embeddings.weight"
-_BERT_VOCABULARY = 30522
 
 
 def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> Conversion:
     """Sizes come from the tensors' shapes. `settings` gives those that shapes cannot, under the authors' names."""
-
-    def shape(key: str, default: int | None = None) -> tuple[int, ...]:
-        if key in tensors:
-            return tuple(tensors[key].shape)
-        if default is None:
-            raise UserError(f"this is not a UniVL checkpoint: it lacks {key}; check the file and the model's name")
-        return (default,)
-
-    def layers(prefix: str, default: int) -> int:
-        found = [int(match[1]) for key in tensors if (match := re.match(rf"{prefix}\.layer\.(\d+)\.", key))]
-        return max(found, default=default - 1) + 1
-
-    vocabulary_size, width = shape(_WORDS)
+    shapes = Shapes("UniVL", tensors)
+    vocabulary_size, width = shapes.of(_WORDS)
     paper = UniVLConfig()
-    text_positions, video_positions = shape(_POSITIONS)[0], shape("visual.embeddings.position_embeddings.weight")[0]
+    text_positions = shapes.of(_POSITIONS)[0]
+    video_positions = shapes.of("visual.embeddings.position_embeddings.weight")[0]
     max_words = settings.get("max_words", min(paper.cross_video_offset, text_positions))
     config = UniVLConfig(
         width=width,
-        heads=settings.get("num_attention_heads", max(1, width // 64)),
-        feedforward_width=shape("bert.encoder.layer.0.intermediate.dense.weight")[0],
-        text_layers=layers("bert.encoder", paper.text_layers),
-        video_layers=layers("visual.encoder", paper.video_layers),
-        cross_layers=layers("cross.encoder", paper.cross_layers),
-        decoder_layers=layers("decoder.decoder", paper.decoder_layers),
+        heads=heads_for(width, settings),
+        feedforward_width=shapes.of("bert.encoder.layer.0.intermediate.dense.weight")[0],
+        text_layers=shapes.layers("bert.encoder", paper.text_layers),
+        video_layers=shapes.layers("visual.encoder", paper.video_layers),
+        cross_layers=shapes.layers("cross.encoder", paper.cross_layers),
+        decoder_layers=shapes.layers("decoder.decoder", paper.decoder_layers),
         text_positions=text_positions,
         video_positions=video_positions,
-        cross_positions=shape("cross.embeddings.position_embeddings.weight", paper.cross_positions)[0],
+        cross_positions=shapes.of("cross.embeddings.position_embeddings.weight", paper.cross_positions)[0],
         cross_video_offset=max_words,
     )
     return Conversion(
@@ -64,8 +51,8 @@ def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> 
             backbone="s3d_howto100m", window=16, max_frames=settings.get("max_frames", min(64, video_positions))
         ),
         vocabulary_size=vocabulary_size,
-        feature_width=shape(_PROJECTION)[1],
-        tokenizer="google-bert/bert-base-uncased" if vocabulary_size == _BERT_VOCABULARY else None,
+        feature_width=shapes.of(_PROJECTION)[1],
+        tokenizer=bert_tokenizer(vocabulary_size),
         keys=_keys(config),
         tied={
             "cls.predictions.decoder.weight": _WORDS,
