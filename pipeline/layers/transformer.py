@@ -68,12 +68,23 @@ class Attention(nn.Module):
         cache: KeyValueCache | None = None,
     ) -> Tensor:
         """`states` attend to `memory`. Given rows, the sequences are those rows, and each row is projected once."""
-        config = self.config
         query, key_value = self.query(states), self.key_value(memory)
         if query_rows is not None:
             query, states = query.index_select(0, query_rows), states.index_select(0, query_rows)
         if key_rows is not None:
             key_value = key_value.index_select(0, key_rows)
+        return self.norm(states + self.branch(query, key_value, pattern, cache))
+
+    def branch(
+        self,
+        query: Tensor,
+        key_value: Tensor,
+        pattern: Pattern,
+        cache: KeyValueCache | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """What is added to the residual stream, from projected queries, keys and values."""
+        config = self.config
         key, value = key_value.unflatten(1, (2, config.heads, -1)).unbind(1)
         mixed = attend(
             query.unflatten(1, (config.heads, -1)),
@@ -81,10 +92,11 @@ class Attention(nn.Module):
             value,
             pattern,
             dropout=config.attention_dropout if self.training and config.dropout else 0.0,
+            bias=bias,
             cache=cache,
             kernel=config.attention_kernel,
         )
-        return self.norm(states + F.dropout(self.output(mixed.flatten(1)), config.dropout, self.training))
+        return F.dropout(self.output(mixed.flatten(1)), config.dropout, self.training)
 
 
 class FeedForward(nn.Module):
@@ -96,7 +108,10 @@ class FeedForward(nn.Module):
         self.norm = LayerNorm(config.width, config.norm_eps)
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.norm(states + self.dropout(self.contract(F.gelu(self.expand(states)))))
+        return self.norm(states + self.branch(states))
+
+    def branch(self, states: Tensor) -> Tensor:
+        return self.dropout(self.contract(F.gelu(self.expand(states))))
 
 
 class Layer(nn.Module):
