@@ -3,15 +3,19 @@
 import os
 from dataclasses import dataclass
 
+import numpy as np
+
 from datamodules.errors import BadSample, UserError
 from datamodules.media import probe
 from datamodules.parallel import ordered_map
 from datamodules.progress import with_progress
 from datamodules.shards import storage
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.manifest import BOX_WIDTH, Extractor
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.writer import Problem
+
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,32 @@ def _check_record(job: tuple[StoredRecord, bool, dict[str, Extractor]]) -> tuple
         if has_video:
             probe(stored.video_file(), decode_all=True)
         for name, extractor in streams.items():
-            rows = stored.features(name)
-            if rows.read(0, len(rows)).shape[-1] != extractor.width:
-                raise BadSample(f"its {name} features are {rows.shape[-1]} wide, not {extractor.width}")
+            _check_stream(stored, name, extractor)
     except BadSample as error:
         return Problem(stored.key, str(error))
     return len(record.captions), record.duration
+
+
+def _check_stream(stored: StoredRecord, name: str, extractor: Extractor) -> None:
+    if extractor.holds_texts:
+        for text in stored.texts(name):
+            if text.start is None or text.end is None or not 0 <= text.start <= text.end:
+                raise BadSample(f"one of its {name} texts lasts from {text.start} s to {text.end} s")
+        return
+    rows = stored.rows(name, extractor)
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        values = rows.read(first, min(first + _ROWS_AT_ONCE, len(rows)))
+        if extractor.kind == "regions":
+            _check_regions(values[..., extractor.width :].astype(np.float32), name)
+
+
+def _check_regions(values: np.ndarray, name: str) -> None:
+    """`values` is `(rows, slots, 5 + classes)`. A slot that holds no region is zero."""
+    boxes, classes = values[..., :BOX_WIDTH], values[..., BOX_WIDTH:]
+    totals = classes.sum(-1)
+    if boxes.min() < 0 or boxes.max() > 1 or (boxes[..., 2:4] < boxes[..., :2]).any():
+        raise BadSample(f"one of its {name} boxes does not lie inside the frame")
+    if classes.min() < 0 or ((totals != 0) & (np.abs(totals - 1) > 0.01)).any():
+        raise BadSample(f"one of its {name} class distributions does not sum to one")
+    if not totals[:, 0].all():
+        raise BadSample(f"one of its {name} rows holds no region")

@@ -13,6 +13,11 @@ from datamodules.shards import storage
 
 MANIFEST_NAME = "manifest.json"
 FORMAT_VERSION = 1
+NO_WEIGHTS = "none"
+"""The `weights` of an extractor that has no parameters."""
+BOX_WIDTH = 5
+
+StreamKind = Literal["features", "regions", "actions", "dense_captions"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,17 +52,34 @@ class Extractor:
     """The side of the square frames that the backbone saw."""
     window: int = 1
     """How many frames it saw for each row."""
-    kind: Literal["features", "regions", "actions", "dense_captions"] = "features"
+    kind: StreamKind = "features"
     """Features and regions are arrays with a row for each interval. The other two are lists of timed texts."""
     classes: int = 0
-    """For regions, the size of the detector's class distribution."""
+    """For regions, the size of the detector's class distribution. For actions, the number of verbs looked for."""
+    class_names: tuple[str, ...] = ()
+    """For regions, what each class is called."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "class_names", tuple(self.class_names))  # JSON gives a list.
+
+    @property
+    def holds_texts(self) -> bool:
+        return self.kind in ("actions", "dense_captions")
+
+    @property
+    def stored_width(self) -> int:
+        """The last axis of the stream's arrays. A region is its feature, its box and its class distribution."""
+        return self.width + BOX_WIDTH + self.classes if self.kind == "regions" else self.width
 
     def matches(self, other: Extractor) -> bool:
         """Whether both give vectors in the same space. Equal widths alone do not."""
         return (self.name, self.weights, self.width) == (other.name, other.weights, other.width)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.width} wide, weights {self.weights})"
+        if self.holds_texts:
+            return f"{self.name} ({self.kind.replace('_', ' ')}, from {self.weights})"
+        regions = f"regions of {self.classes} classes, " if self.kind == "regions" else ""
+        return f"{self.name} ({regions}{self.width} wide, weights {self.weights})"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from braceexpand import braceexpand
 from datamodules.errors import BadSample, UserError
 from datamodules.shards import storage
 from datamodules.shards.index import IndexCache
-from datamodules.shards.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, VideoSummary
+from datamodules.shards.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, StreamKind, VideoSummary
 from datamodules.shards.stored import StoredRecord
 
 
@@ -128,9 +128,12 @@ class ShardSet:
 
     @property
     def streams(self) -> dict[str, Extractor]:
-        """The feature streams that every folder has from one extractor, the newest first."""
+        """The streams that every folder has from one extractor, the newest first."""
         first, *others = (folder.streams for folder in self.folders.values())
         return {name: made_by for name, made_by in first.items() if all(o.get(name) == made_by for o in others)}
+
+    def streams_of(self, kind: StreamKind) -> dict[str, Extractor]:
+        return {name: made_by for name, made_by in self.streams.items() if made_by.kind == kind}
 
     @property
     def fingerprint(self) -> str:

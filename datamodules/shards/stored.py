@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import math
 from collections.abc import Callable
 from functools import cached_property, lru_cache
@@ -11,9 +12,10 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from datamodules.errors import BadSample
-from datamodules.record import Record
+from datamodules.record import Caption, Record
 from datamodules.shards import storage
 from datamodules.shards.index import Members
+from datamodules.shards.manifest import Extractor
 
 # Source bytes keep their container, so a video member is whichever is none of these.
 _OTHER_MEMBERS = ("json", ".npy")
@@ -48,6 +50,22 @@ class StoredRecord:
             raise BadSample(f"it has no {stream} features")
         return self._joined().features(stream)
 
+    def rows(self, stream: str, extractor: Extractor) -> FeatureRows:
+        """A stream's array, which must have the shape that its extractor gives."""
+        rows = self.features(stream)
+        if rows.shape[-1] != extractor.stored_width:
+            raise BadSample(f"its {stream} {extractor.kind} are {rows.shape[-1]} wide, not {extractor.stored_width}")
+        if len(rows.shape) != (3 if extractor.kind == "regions" else 2) or 0 in rows.shape:
+            raise BadSample(f"its {stream} {extractor.kind} have the shape {rows.shape}")
+        return rows
+
+    def texts(self, stream: str) -> list[Caption]:
+        if member := self.members.get(f"{stream}.json"):
+            return _parse_texts(storage.read_range(self.shard, *member), stream)
+        if self._joined is None:
+            raise BadSample(f"it has no {stream} texts")
+        return self._joined().texts(stream)
+
 
 class FeatureRows:
     """A stored fp16 array whose first axis is time."""
@@ -64,11 +82,28 @@ class FeatureRows:
         return self.shape[0]
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        data = storage.read_range(self._shard, self._start + first * self._row_bytes, (stop - first) * self._row_bytes)
+        return self._read(first, (stop - first, *self.shape[1:]))
+
+    def read_leading(self, row: int, most: int) -> np.ndarray:
+        """`self.read(row, row + 1)[0, :most]`, without fetching the rest."""
+        return self._read(row, (min(most, self.shape[1]), *self.shape[2:]))
+
+    def _read(self, row: int, shape: tuple[int, ...]) -> np.ndarray:
+        data = storage.read_range(self._shard, self._start + row * self._row_bytes, 2 * math.prod(shape))
         # All exponent bits set marks infinity or NaN; np.isfinite is many times slower on fp16.
         if (np.frombuffer(data, np.uint16) & 0x7FFF).max() >= 0x7C00:
             raise BadSample("its features hold values that are not finite")
-        return np.frombuffer(data, np.float16).reshape(stop - first, *self.shape[1:])
+        return np.frombuffer(data, np.float16).reshape(shape)
+
+
+def _parse_texts(stored: bytes, stream: str) -> list[Caption]:
+    try:
+        texts = [Caption(row["text"], float(row["start"]), float(row["end"])) for row in json.loads(stored)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadSample(f"its {stream} texts are damaged ({error!r})") from error
+    if not all(isinstance(text.text, str) for text in texts):
+        raise BadSample(f"its {stream} texts hold something other than text")
+    return texts
 
 
 @lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ import numpy as np
 
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish, published
-from datamodules.record import Record
+from datamodules.record import Caption, Record
 from datamodules.shards.index import Members, index_location, write_index
 from datamodules.shards.manifest import MANIFEST_NAME, ShardEntry
 
@@ -46,6 +46,13 @@ def encode_features(features: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, np.ascontiguousarray(features, dtype=np.float16))
     return buffer.getvalue()
+
+
+def encode_texts(texts: Iterable[Caption], duration: float) -> bytes:
+    """In order of time. An untimed text is stored as lasting the whole video."""
+    rows = [(0.0, duration, text.text) if text.start is None else (text.start, text.end, text.text) for text in texts]
+    rows.sort(key=lambda row: row[0])
+    return json.dumps([{"text": text, "start": start, "end": end} for start, end, text in rows]).encode()
 
 
 def claim_folder(folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""What models read beside features and frames: detected regions, actions and dense captions."""
