@@ -85,4 +85,5 @@ class SavedModel:
             network = self.spec.build()
         if unfilled := load_matching(network, self.weights):
             raise UserError(f"the saved weights lack {unfilled[0]} or hold it in another shape; export them again")
+        network.tokenizer = self.text
         return network.eval()

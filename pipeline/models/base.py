@@ -83,6 +83,8 @@ class Network(nn.Module, ABC):
     memory: nn.Module | None
     """State that no gradient trains, such as queues. It is saved with the weights, and no strategy shards or rounds
     it. Set it with `keep_in_memory`, and change it only in `after_step`."""
+    tokenizer: TextTokenizer | None = None
+    """That of the saved weights, for a model whose clips come with texts of their own."""
     step = 0
     """The optimiser steps that the run has done."""
 

@@ -81,6 +81,11 @@ class PretrainingModule(LightningModule):
         return recipe.model
 
     @staticmethod
+    def other_texts(recipe: Recipe, shards: ShardSet) -> list[str]:
+        """A sample of what the model reads besides captions, for a vocabulary that is counted from the shards."""
+        return []
+
+    @staticmethod
     def initialise(network: Any, recipe: Recipe, shards: ShardSet) -> None:
         """Give a new network, which has its backbone and text weights, what else it starts from."""
 

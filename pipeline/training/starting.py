@@ -44,7 +44,9 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
     text_weights = TextWeights.load(source) if source else None
     if source:
         tokenizer = TextTokenizer.pretrained(source)
-    tokenizer = tokenizer or TextTokenizer.counted(_some_captions(shards), recipe.model.counted_words)
+    if tokenizer is None:
+        texts = [*_some_captions(shards), *architecture.other_texts(recipe, shards)]
+        tokenizer = TextTokenizer.counted(texts, recipe.model.counted_words)
     size = text_weights.vocabulary_size if text_weights else tokenizer.size
     spec = ModelSpec(recipe.architecture, config, recipe.data, video, size, extractor, False, _heads_for(recipe))
     with seeded(recipe.trainer.seed):

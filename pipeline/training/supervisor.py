@@ -172,9 +172,8 @@ class Supervisor(Callback):
         network = module.network
         if module.parallelism.sharded:
             # A whole copy lets each rank take any number of clips, where shards would need equal numbers of passes.
-            network = (
-                SavedModel(run.spec, module.parallelism.whole_weights(network), None).build().to(run.cluster.device)
-            )
+            whole = SavedModel(run.spec, module.parallelism.whole_weights(network), network.tokenizer)
+            network = whole.build().to(run.cluster.device)
         result = run.validation.score(network.eval(), run.cluster, self._feeding_watchdog)
         module.network.train()
         run.scores = result.scores
