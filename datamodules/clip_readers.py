@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from datamodules.media import DEFAULT_DECODER, open_video
-from datamodules.shards.stored import StoredRecord
+from datamodules.shards.stored import FeatureRows, StoredRecord
 
 Span = tuple[float, float]
 
@@ -54,15 +54,22 @@ class FeatureReader:
     grid: RowGrid
     stream: str
     stream_rate: float
+    beside: tuple[tuple[str, float], ...] = ()
+    """More streams, each with its rate, whose features follow this one's in every row."""
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
-        features = stored.features(self.stream)
+        streams = [(stored.features(name), rate) for name, rate in ((self.stream, self.stream_rate), *self.beside)]
         clips = {}
         for span in set(spans):
             times = frame_times(self.grid.rows(span, stored.record.duration), self.grid.rate, 1)
-            rows = np.minimum((times * self.stream_rate).astype(np.int64), len(features) - 1)
-            clips[span] = features.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+            parts = [_rows_at(times, features, rate) for features, rate in streams]
+            clips[span] = np.concatenate(parts, axis=1) if self.beside else parts[0]
         return [clips[span] for span in spans]
+
+
+def _rows_at(times: np.ndarray, features: FeatureRows, rate: float) -> np.ndarray:
+    rows = np.minimum((times * rate).astype(np.int64), len(features) - 1)
+    return features.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from datamodules.clip_readers import ClipReader, FeatureReader, FrameReader, RowGrid
 from datamodules.errors import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.manifest import NO_WEIGHTS, Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import rebuild_backbone
 from pipeline.config.sections import VideoConfig
@@ -24,7 +24,7 @@ PIXELS = "pixels"
 
 def pixel_input(video: VideoConfig) -> Extractor:
     """What stands for the extractor of a network that takes frames itself."""
-    return Extractor(PIXELS, "none", 3, video.rate, video.size, video.window)
+    return Extractor(PIXELS, NO_WEIGHTS, 3, video.rate, video.size, video.window)
 
 
 def features_for_new_model(video: VideoConfig, shards: ShardSet) -> Extractor | None:
@@ -32,6 +32,8 @@ def features_for_new_model(video: VideoConfig, shards: ShardSet) -> Extractor | 
     streams = _candidates(video, shards)
     stream = next((name for name in streams if streams[name].name == video.backbone), next(iter(streams), None))
     if stream is None and shards.video is None:
+        if not shards.streams_of("features"):
+            raise UserError(f"{shards.location} has neither video nor features; put back the shards that it joins to")
         raise UserError(f"{shards.location} has no video for the backbone; use its features with --video.features auto")
     return None if stream is None else streams[stream]
 
@@ -63,7 +65,7 @@ def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
             )
         warn_if_coarse(shards, pixel_input(video))
         return FrameReader(_grid(video, video.rate), video.size, video.window, video.random_crop, video.decoder)
-    streams = _candidates(video, shards)
+    streams = _candidates(video, shards, expected)
     stream = next((name for name in streams if streams[name].matches(expected)), None)
     if stream is None and spec.has_backbone and shards.video is not None:
         warn_if_coarse(shards, replace(expected, rate=video.rate))
@@ -74,17 +76,20 @@ def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
         raise _other_extractor(expected, shards)
 
     found = streams[stream]
-    if (found.size, found.window) != (expected.size, expected.window):
-        log.warning(
-            f"the model knows features of {expected.window} frames at {expected.size} pixels, and {shards.location} "
-            f"has them of {found.window} at {found.size}; expect lower scores"
-        )
+    comparable = len(found.parts) == len(expected.parts) > 0
+    for known, held in zip(expected.parts, found.parts, strict=True) if comparable else [(expected, found)]:
+        if (held.size, held.window) != (known.size, known.window):
+            log.warning(
+                f"the model knows features of {known.window} frames at {known.size} pixels, and {shards.location} "
+                f"has them of {held.window} at {held.size}; expect lower scores"
+            )
     if found.rate < video.rate:
         log.warning(
             f"{shards.location} is coarser than the recipe asks: {found.rate:g} features a second, not "
             f"{video.rate:g}. Going on at that rate; for more, use `vidlang extract --rate {video.rate:g}`"
         )
-    return FeatureReader(_grid(video, min(video.rate, found.rate)), stream, found.rate)
+    first, *beside = ((name, shards.streams[name].rate) for name in stream.split("+"))
+    return FeatureReader(_grid(video, min(video.rate, found.rate)), *first, tuple(beside))
 
 
 def warn_if_coarse(shards: ShardSet, extractor: Extractor) -> None:
@@ -101,28 +106,43 @@ def _grid(video: VideoConfig, rate: float) -> RowGrid:
     return RowGrid(rate, video.max_frames, spread=video.long_clips == "spread")
 
 
-def _candidates(video: VideoConfig, shards: ShardSet) -> dict[str, Extractor]:
-    streams = {name: made_by for name, made_by in shards.streams.items() if made_by.kind == "features"}
-    if video.features in ("auto", "none"):
-        return streams if video.features == "auto" else {}
-    if video.features not in streams:
-        raise UserError(
-            f"{shards.location} has no feature stream {video.features} (it has: {', '.join(streams) or 'none'}); "
-            f"add it with `vidlang extract {shards.location} --backbone {video.features} --out DIR`"
-        )
-    return {video.features: streams[video.features]}
+def _candidates(video: VideoConfig, shards: ShardSet, expected: Extractor | None = None) -> dict[str, Extractor]:
+    """The stored features that the recipe allows, by a stream's name or by several joined with `+`."""
+    streams = shards.streams_of("features")
+    if video.features == "none":
+        return {}
+    if video.features == "auto":
+        # Streams that were extracted one by one serve a concatenated backbone too.
+        if expected:
+            found = [next((n for n in streams if streams[n].matches(part)), "") for part in expected.parts]
+        else:
+            found = [next((n for n in streams if streams[n].name == part), "") for part in video.backbone.split("+")]
+        return streams | _side_by_side(found, streams) if found and all(found) else streams
+    names = video.features.split("+")
+    if not (missing := [name for name in names if name not in streams]):
+        return _side_by_side(names, streams)
+    if whole := {name: made_by for name, made_by in streams.items() if made_by.name == video.features}:
+        return whole
+    raise UserError(
+        f"{shards.location} has no feature stream {missing[0]} (it has: {', '.join(streams) or 'none'}); "
+        f"add it with `vidlang extract {shards.location} --backbone {missing[0] or 'NAME'} --out DIR`"
+    )
+
+
+def _side_by_side(names: list[str], streams: dict[str, Extractor]) -> dict[str, Extractor]:
+    return {"+".join(names): Extractor.side_by_side([streams[name] for name in names])}
 
 
 def _other_extractor(expected: Extractor, shards: ShardSet) -> UserError:
-    held = [f"features from {extractor}" for extractor in shards.streams.values()] + (["video"] if shards.video else [])
+    stored = shards.streams_of("features").values()
+    held = [f"features from {extractor}" for extractor in stored] + (["video"] if shards.video else [])
     if expected.weights == TRAINED:
         remedy = "Its backbone learned with it, so give it shards with video"
     elif expected.weights == AUTHORS_WEIGHTS:
         remedy = "The imported weights know only their authors' features. Give it those"
     else:
         remedy = f"Use that extractor's features (`vidlang extract SHARDS --backbone {expected.name} --out DIR`)"
-    if any(extractor.width == expected.width for extractor in shards.streams.values()):
+    if any(extractor.width == expected.width for extractor in stored):
         remedy += ", or go on regardless with --video.allow_other_extractor true"
-    return UserError(
-        f"the model expects features from {expected}, and {shards.location} has {' and '.join(held)}. {remedy}"
-    )
+    has = " and ".join(held) or "none"
+    return UserError(f"the model expects features from {expected}, and {shards.location} has {has}. {remedy}")

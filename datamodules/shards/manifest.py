@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -58,9 +59,29 @@ class Extractor:
     """For regions, the size of the detector's class distribution. For actions, the number of verbs looked for."""
     class_names: tuple[str, ...] = ()
     """For regions, what each class is called."""
+    parts: tuple[Extractor, ...] = ()
+    """For concatenated features, what made each part."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "class_names", tuple(self.class_names))  # JSON gives a list.
+        # JSON gives lists and dicts.
+        object.__setattr__(self, "class_names", tuple(self.class_names))
+        object.__setattr__(self, "parts", tuple(Extractor(**p) if isinstance(p, dict) else p for p in self.parts))
+
+    @classmethod
+    def side_by_side(cls, extractors: Sequence[Extractor]) -> Extractor:
+        """What makes the concatenation of these extractors' features."""
+        if len(extractors) == 1:
+            return extractors[0]
+        parts = tuple(part for extractor in extractors for part in extractor.parts or [extractor])
+        return cls(
+            "+".join(part.name for part in parts),
+            "+".join(part.weights for part in parts),
+            sum(part.width for part in parts),
+            min(part.rate for part in parts),
+            max(part.size for part in parts),
+            max(part.window for part in parts),
+            parts=parts,
+        )
 
     @property
     def holds_texts(self) -> bool:

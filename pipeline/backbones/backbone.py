@@ -12,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from datamodules.errors import UserError
 from datamodules.shards.manifest import Extractor
 
-Layout = Literal["image", "video", "stacked"]
-"""How a network takes a row's frames: one by one and averaged, along a time axis, or stacked as channels."""
+Layout = Literal["image", "video", "stacked", "bytes"]
+"""How a network takes a row's frames: one by one and averaged, along a time axis, stacked as channels, or
+untouched."""
 
 
 class Backbone(nn.Module):
@@ -54,6 +55,8 @@ class Backbone(nn.Module):
         return super().train(False)
 
     def forward(self, frames: Tensor) -> Tensor:
+        if self.layout == "bytes":
+            return self.network(frames)
         if frames.device not in self._constants:
             with torch.inference_mode(False):
                 mean, std = torch.tensor([self._mean, self._std], device=frames.device)

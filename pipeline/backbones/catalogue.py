@@ -1,6 +1,7 @@
-"""Backbones by name: timm's image models, torchvision's ResNets and video models, and a tiny one of our own."""
+"""Backbones by name: timm's image models, torchvision's ResNets and video models, and two small ones of our own."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -8,13 +9,16 @@ from pathlib import Path
 from torch import nn
 
 from datamodules.errors import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.manifest import NO_WEIGHTS, Extractor
 from pipeline.backbones.backbone import Backbone, Layout
+from pipeline.backbones.colours import Colours
+from pipeline.backbones.side_by_side import side_by_side
 from pipeline.weights import read_foreign_weights
 
 TORCHVISION_VIDEO_MODELS = ("s3d", "r3d_18", "mc3_18", "r2plus1d_18")
 TORCHVISION_IMAGE_MODELS = tuple(f"torchvision/resnet{depth}" for depth in (18, 34, 50, 101, 152))
 RANDOM = "random"
+PUBLISHED = "published"
 
 
 @dataclass(frozen=True)
@@ -24,30 +28,119 @@ class _Built:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     size: int
-    window: int
     published_weights: str
 
 
 def build_backbone(
     name: str, weights: str | None = None, *, rate: float = 1.0, size: int | None = None, window: int | None = None
 ) -> Backbone:
-    """`weights` is None for the published ones, a file, or "random". A failed download is an error."""
-    if rate <= 0 or min(size or 1, window or 1) < 1:
+    """`weights` is None for the published ones, a file, or "random". A failed download is an error.
+
+    Names joined by `+` are concatenated, and so are their weights, with "published" for None. `size` and `window`
+    then replace the largest of the parts' own, and limit the others.
+    """
+    if not 0 < rate < math.inf or any(value is not None and value < 1 for value in (size, window)):
         raise UserError("a backbone's rate, size and window must be above zero")
-    built = _build(name, weights, window)
-    label = weights or built.published_weights
-    if weights not in (None, RANDOM):
-        with Path(label).open("rb") as file:
-            label = "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return _wrap(built, name, label, rate, size or built.size, window or built.window)
+    names, files = zip(*_checked(_paired(name, weights)), strict=True)
+    windows = _limited([_own_window(part) for part in names], window)
+    networks = [_build(*part) for part in zip(names, files, windows, strict=True)]
+    sizes = _limited([built.size for built in networks], size)
+    parts = [
+        _wrap(built, part, _label(built, file), rate, part_size, part_window)
+        for built, part, file, part_size, part_window in zip(networks, names, files, sizes, windows, strict=True)
+    ]
+    return parts[0] if len(parts) == 1 else side_by_side(parts)
 
 
 def rebuild_backbone(extractor: Extractor, *, load_weights: bool) -> Backbone:
     """The backbone that `extractor` records: with its published weights, or empty for a checkpoint to fill."""
+    if extractor.parts:
+        backbone = side_by_side([rebuild_backbone(part, load_weights=load_weights) for part in extractor.parts])
+        if load_weights and backbone.extractor.weights != extractor.weights:
+            raise _not_published(extractor)
+        backbone.extractor = extractor
+        return backbone
     built = _build(extractor.name, None if load_weights else RANDOM, extractor.window)
     if load_weights and (built.published_weights != extractor.weights or extractor.weights == RANDOM):
-        raise UserError(f"the weights of {extractor} cannot be downloaded; extract its features first")
+        raise _not_published(extractor)
     return _wrap(built, extractor.name, extractor.weights, extractor.rate, extractor.size, extractor.window)
+
+
+def fetch_backbone(name: str, weights: str | None) -> list[str]:
+    """Download the published weights that `build_backbone` would, and return their names."""
+    labels = [_build(part, None, None).published_weights for part, file in _paired(name, weights) if file is None]
+    return [label for label in labels if label not in (RANDOM, NO_WEIGHTS)]
+
+
+def is_random_unasked(name: str, weights: str | None) -> bool:
+    """Whether some part has no published weights and was given no others."""
+    return ("tiny", None) in _paired(name, weights)
+
+
+def has_parameters(extractor: Extractor) -> bool:
+    return any(part.weights != NO_WEIGHTS for part in extractor.parts or [extractor])
+
+
+def file_label(path: str | Path) -> str:
+    """How a manifest names the file that weights or texts came from."""
+    with Path(path).open("rb") as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _paired(name: str, weights: str | None) -> list[tuple[str, str | None]]:
+    """Each part's name and weights."""
+    names = name.split("+")
+    files: list[str | None] = [weights] * len(names)
+    if len(names) > 1 and weights is not None and weights not in (RANDOM, PUBLISHED):
+        files = [*weights.split("+")]
+    if len(files) != len(names) or "" in files or "" in names:
+        raise UserError(
+            f"the backbone {name} with the weights {weights or PUBLISHED} does not pair up; join names with +, and for "
+            f"each give a file, `{PUBLISHED}` or `{RANDOM}`, as in resnet152+s3d with {PUBLISHED}+s3d.pth"
+        )
+    return [(part, None if file == PUBLISHED else file) for part, file in zip(names, files, strict=True)]
+
+
+def _checked(parts: list[tuple[str, str | None]]) -> list[tuple[str, str | None]]:
+    """Every part is checked before any is downloaded."""
+    for part, file in parts:
+        _require_known(part)
+        if file is not None and file != RANDOM:
+            if part == "colours":
+                raise UserError(f"the colours backbone has no weights, so {file} cannot be loaded; leave it out")
+            if not Path(file).is_file():
+                raise UserError(f"there is no weights file {file}; check the path")
+    return parts
+
+
+def _require_known(name: str) -> None:
+    ours = ("tiny", "colours", *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS)
+    if name in ours:
+        return
+    import timm
+
+    if ":" in name or not timm.is_model(name.removeprefix("timm/")):
+        raise UserError(
+            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or {', '.join(ours)}"
+        )
+
+
+def _own_window(name: str) -> int:
+    return 16 if name in TORCHVISION_VIDEO_MODELS else 2 if name in ("tiny", "colours") else 1
+
+
+def _limited(own: list[int], asked: int | None) -> list[int]:
+    return own if asked is None else [asked if value == max(own) else min(value, asked) for value in own]
+
+
+def _label(built: _Built, weights: str | None) -> str:
+    if weights is None or built.published_weights == NO_WEIGHTS:
+        return built.published_weights
+    return RANDOM if weights == RANDOM else file_label(weights)
+
+
+def _not_published(extractor: Extractor) -> UserError:
+    return UserError(f"the weights of {extractor} cannot be downloaded; extract its features first")
 
 
 def _wrap(built: _Built, name: str, weights: str, rate: float, size: int, window: int) -> Backbone:
@@ -58,8 +151,11 @@ def _wrap(built: _Built, name: str, weights: str, rate: float, size: int, window
 
 
 def _build(name: str, weights: str | None, window: int | None) -> _Built:
+    _require_known(name)
     if name == "tiny":
-        return _tiny(weights, window or 2)
+        return _tiny(weights, window or _own_window(name))
+    if name == "colours":
+        return _Built(Colours(), "bytes", (), (), 32, NO_WEIGHTS)
     if name in TORCHVISION_VIDEO_MODELS + TORCHVISION_IMAGE_MODELS:
         return _torchvision(name, weights)
     return _timm(name, weights)
@@ -71,8 +167,8 @@ def _tiny(weights: str | None, window: int) -> _Built:
     for inputs, outputs in pairwise((3 * window, 24, 48, 64)):
         layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.GroupNorm(1, outputs), nn.GELU()]
     network = nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten())
-    _load_file(network, "tiny", weights)
-    return _Built(network, "stacked", (0.5,) * 3, (0.25,) * 3, 32, window, RANDOM)
+    load_weights_file(network, "tiny", weights)
+    return _Built(network, "stacked", (0.5,) * 3, (0.25,) * 3, 32, RANDOM)
 
 
 def _torchvision(name: str, weights: str | None) -> _Built:
@@ -83,47 +179,41 @@ def _torchvision(name: str, weights: str | None) -> _Built:
     try:
         network = get_model(model_name, weights=published if weights is None else None)
     except (OSError, RuntimeError) as error:
-        raise _download_failed(name, error) from error
+        raise download_failed(name, error) from error
     if name == "s3d":
-        _load_file(network, name, weights, head="classifier.")
+        load_weights_file(network, name, weights, head="classifier.")
         network = nn.Sequential(network.features, nn.AdaptiveAvgPool3d(1), nn.Flatten())
     else:
         network.fc = nn.Identity()
-        _load_file(network, name, weights, head="fc.")
+        load_weights_file(network, name, weights, head="fc.")
     recipe = published.transforms()
-    is_video = name in TORCHVISION_VIDEO_MODELS
-    layout: Layout = "video" if is_video else "image"
+    layout: Layout = "video" if name in TORCHVISION_VIDEO_MODELS else "image"
     label = f"torchvision/{published}"
-    return _Built(network, layout, recipe.mean, recipe.std, recipe.crop_size[0], 16 if is_video else 1, label)
+    return _Built(network, layout, recipe.mean, recipe.std, recipe.crop_size[0], label)
 
 
 def _timm(name: str, weights: str | None) -> _Built:
     import timm
 
     model_name = name.removeprefix("timm/")
-    if ":" in model_name or not timm.is_model(model_name):
-        others = ", ".join(("tiny", *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS))
-        raise UserError(
-            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or {others}"
-        )
     try:
         network = timm.create_model(model_name, pretrained=weights is None, num_classes=0)
     except Exception as error:  # The hub client raises its own and its HTTP library's errors.
-        raise _download_failed(name, error) from error
+        raise download_failed(name, error) from error
     config = network.pretrained_cfg
-    _load_file(network, name, weights, head=config["classifier"])
+    load_weights_file(network, name, weights, head=config["classifier"])
     label = config.get("hf_hub_id") or f"timm/{model_name}"
-    return _Built(network, "image", config["mean"], config["std"], config["input_size"][1], 1, label)
+    return _Built(network, "image", config["mean"], config["std"], config["input_size"][1], label)
 
 
-def _download_failed(name: str, error: Exception) -> UserError:
+def download_failed(name: str, error: Exception) -> UserError:
     return UserError(
         f"could not download the weights of {name} ({str(error).splitlines()[0]}). "
         "Download them elsewhere and name the file with --weights (extract) or --video.weights (train)"
     )
 
 
-def _load_file(network: nn.Module, name: str, weights: str | None, head: str | tuple[str, ...] = ()) -> None:
+def load_weights_file(network: nn.Module, name: str, weights: str | None, head: str | tuple[str, ...] = ()) -> None:
     """Load everything but the classifier, whose size depends on what the weights were trained for."""
     if weights is None or weights == RANDOM:
         return

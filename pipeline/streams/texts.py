@@ -73,6 +73,6 @@ def _overlapping(texts: Iterable[Caption], span: Span, duration: float) -> list[
     for text in texts:
         if text.start is None or text.end is None:
             found.append(replace(text, start=0.0, end=duration))
-        elif text.start <= span[0] < text.end or span[0] <= text.start < span[1]:
+        elif text.start == span[0] or text.start < span[0] < text.end or span[0] < text.start < span[1]:
             found.append(text)
     return found

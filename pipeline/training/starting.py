@@ -8,7 +8,7 @@ import numpy as np
 from datamodules.errors import BadSample, UserError
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import Backbone, build_backbone
-from pipeline.backbones.catalogue import RANDOM
+from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
 from pipeline.config.recipe import Recipe
 from pipeline.devices import seeded
 from pipeline.layers.pretrained import TextWeights
@@ -104,8 +104,8 @@ def fetch(recipe: Recipe, backbone: bool = True) -> list[str]:
         fetched.append(name)
     architecture = find_architecture(recipe.architecture)
     fetched += architecture.fetch(recipe)
-    if backbone and recipe.video.weights is None and not architecture.reads_pixels:
-        fetched.append(build_backbone(recipe.video.backbone).extractor.weights)
+    if backbone and not architecture.reads_pixels:
+        fetched += fetch_backbone(recipe.video.backbone, recipe.video.weights)
     return [name for name in fetched if name != RANDOM]
 
 
@@ -117,13 +117,13 @@ def _new_backbone(recipe: Recipe) -> Backbone:
     video = recipe.video
     with seeded(recipe.trainer.seed):
         backbone = build_backbone(video.backbone, video.weights, rate=video.rate, size=video.size, window=video.window)
-    if backbone.extractor.weights == RANDOM and not (video.train_backbone or video.weights):
+    if is_random_unasked(video.backbone, video.weights) and not video.train_backbone:
         raise UserError(f"the {video.backbone} backbone starts random; add --video.train_backbone true")
     return backbone
 
 
 def _noting_training(spec: ModelSpec) -> ModelSpec:
-    if spec.has_backbone and spec.video.train_backbone:
+    if spec.has_backbone and spec.video.train_backbone and has_parameters(spec.extractor):
         return replace(spec, extractor=replace(spec.extractor, weights=TRAINED))
     return spec
 
