@@ -25,6 +25,7 @@ from pipeline.models.base import Losses, Network
 from pipeline.models.conversion import Conversion
 from pipeline.models.pairs import DualEncoder, JointEncoder
 from pipeline.objectives.catalogue import OBJECTIVES
+from pipeline.tokenizer import TextTokenizer
 from pipeline.training.negatives import gather_pool, with_live_rows
 from pipeline.training.optimizer import Adam, learning_rate_at, parameter_groups
 from pipeline.training.state import LoopState
@@ -88,6 +89,10 @@ class PretrainingModule(LightningModule):
     @staticmethod
     def initialise(network: Any, recipe: Recipe, shards: ShardSet) -> None:
         """Give a new network, which has its backbone and text weights, what else it starts from."""
+
+    @staticmethod
+    def initialise_words(network: Any, tokenizer: TextTokenizer) -> None:
+        """Give a new network what depends on which token has which id, such as word vectors from a file."""
 
     @staticmethod
     def fetch(recipe: Recipe) -> list[str]:

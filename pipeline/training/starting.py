@@ -55,6 +55,7 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
     if text_weights:
         network.load_text_weights(text_weights)
     with seeded(recipe.trainer.seed):
+        architecture.initialise_words(network, tokenizer)
         architecture.initialise(network, recipe, shards)
     return SavedModel.of(network, _noting_training(replace(spec, has_backbone=backbone is not None)), tokenizer)
 
