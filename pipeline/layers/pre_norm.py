@@ -1,0 +1,89 @@
+"""A pre-norm transformer that sums each sequence up in its first token, and T5's relative position bias."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.layers.attention import Pattern
+from pipeline.layers.joining import Joint
+from pipeline.layers.transformer import (
+    Attention,
+    FeedForward,
+    Layer,
+    LayerNorm,
+    Subset,
+    TransformerConfig,
+    attention_flops,
+    feedforward_flops,
+)
+
+
+class PreNormLayer(Layer):
+    """The parts of BERT's layer, with each norm at the start of its branch instead of after the sum."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.attention = Attention(config)
+        self.feedforward = FeedForward(config)
+
+    def forward(self, states: Tensor, pattern: Pattern, keep: Subset | None, bias: Tensor | None) -> Tensor:
+        attention, feedforward = self.attention, self.feedforward
+        queries = keys = attention.norm(states)
+        if keep is not None:
+            states, queries, pattern = states.index_select(0, keep.rows), keys.index_select(0, keep.rows), keep.pattern
+        states = states + attention.branch(attention.query(queries), attention.key_value(keys), pattern, bias=bias)
+        return states + feedforward.branch(feedforward.norm(states))
+
+
+class RelativeBias(nn.Module):
+    """A learned score for each head and bucket of distances. Half of the buckets serve each direction."""
+
+    def __init__(self, heads: int, buckets: int, max_distance: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(buckets, heads) * 0.02)
+        self.max_distance = max_distance
+
+    def forward(self, length: int) -> Tensor:
+        """`(1, heads, length, length)`."""
+        places = torch.arange(length, device=self.table.device)
+        offsets = places[None, :] - places[:, None]
+        distances, side = offsets.abs(), len(self.table) // 2
+        # Short distances have a bucket each, and longer ones share buckets that widen geometrically.
+        exact = side // 2
+        growth = (distances.clamp(min=exact) / exact).log() / math.log(self.max_distance / exact)
+        far = (exact + growth * (side - exact)).long().clamp(max=side - 1)
+        buckets = torch.where(distances < exact, distances, far) + side * (offsets > 0)
+        return F.embedding(buckets, self.table).permute(2, 0, 1)[None].contiguous()
+
+
+class PreNormEncoder(nn.Module):
+    """All layers share the one `relative_bias`, as in T5."""
+
+    def __init__(self, config: TransformerConfig, layers: int, relative_bias: RelativeBias | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.relative_bias = relative_bias
+        self.layers = nn.ModuleList(PreNormLayer(config) for _ in range(layers))
+        self.norm = LayerNorm(config.width, config.norm_eps)
+
+    def forward(self, parts: Tensor, joint: Joint) -> Tensor:
+        """`(sequences, width)`: the final state of each first token, the only one that the last layer computes."""
+        states = parts.index_select(0, joint.rows)
+        bias = None if self.relative_bias is None else self.relative_bias(joint.pattern.keys.longest)
+        for number, layer in enumerate(self.layers, 1):
+            assert isinstance(layer, Layer)
+            if number < len(self.layers):
+                states = layer.run(states, joint.pattern, None, bias)
+            else:
+                states = layer.run(states, joint.pattern, joint.firsts, None if bias is None else bias[:, :, :1])
+        return self.norm(states)
+
+    def flops(self, joint: Joint) -> int:
+        """Forward FLOPs of the matrix products on real tokens."""
+        return sum(
+            attention_flops(self.config, pattern, pattern.queries.tokens, pattern.keys.tokens)
+            + feedforward_flops(self.config, pattern.queries.tokens)
+            for pattern in [joint.pattern] * (len(self.layers) - 1) + [joint.firsts.pattern]
+        )

@@ -1,0 +1,1 @@
+"""VATT: transformers over raw video, audio and text."""

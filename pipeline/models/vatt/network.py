@@ -1,0 +1,151 @@
+"""VATT (Akbari et al., 2021): transformers over raw video, audio and text that meet only in two common spaces.
+
+Departures from the authors' code are listed in docs/models/vatt.md.
+"""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules.errors import UserError
+from datamodules.loading import to_device
+from pipeline.layers.attention import Pattern
+from pipeline.layers.pre_norm import PreNormEncoder
+from pipeline.layers.pretrained import TextWeights
+from pipeline.models.base import ExactWeights, Losses, Network, Work
+from pipeline.models.vatt.batch import VATTBatch
+from pipeline.models.vatt.colour import recolour
+from pipeline.models.vatt.config import VATTConfig
+from pipeline.models.vatt.encoder import ModalityEncoder
+from pipeline.models.vatt.tokens import Tokens, video_patches, zero_centred
+from pipeline.models.vatt.video_head import NormedProjection, RunningStatistics, project_and_norm
+from pipeline.objectives.matching import mil_nce
+
+_HEAD_DEPTH = {"audio_nce": 2, "mil_nce": 3}
+"""How many of the video head's projections lead to each objective's space. ReLUs lie between them."""
+
+
+class VATT(Network):
+    config: VATTConfig
+
+    def __init__(self, config: VATTConfig, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__(config, vocabulary_size, feature_width)
+        video_positions = config.time_positions, config.space_positions, config.space_positions
+        patch_width = config.patch_frames * config.patch_size**2 * 3
+        self.video_encoder = ModalityEncoder(config, "video", patch_width, video_positions)
+        self.audio_encoder = ModalityEncoder(config, "audio", config.patch_samples, (config.audio_positions,))
+        self.words = nn.Embedding(vocabulary_size, config.word_width)
+        self.text_encoder = ModalityEncoder(config, "text", config.word_width, (config.text_positions,))
+        self.shared_transformer = PreNormEncoder(config, config.video_layers) if config.agnostic else None
+
+        fine, coarse = config.audio_space_width, config.text_space_width
+        self._projections = [NormedProjection(*pair) for pair in ((config.width, fine), (fine, fine), (fine, coarse))]
+        self.video_head = nn.ModuleList(self._projections)
+        self.audio_head = nn.Linear(self.audio_encoder.width, fine)
+        self.text_head = nn.Linear(self.text_encoder.width, coarse)
+        self._running = [RunningStatistics(width) for width in (fine, fine, coarse)]
+        self.keep_in_memory(nn.ModuleList(self._running))
+        self.apply(_initialise)
+
+    def losses(self, batch: VATTBatch, objectives: Collection[str]) -> Losses:
+        """The video's side is its encoder's state: its head needs the whole pool, and so waits for `contrast`."""
+        videos = self._encode_video(recolour(zero_centred(batch.video.values), batch.colour_maps), batch.video)
+        others = {}
+        if "audio_nce" in objectives:
+            others["audio_nce"] = self._embed_audio(batch.audio), batch.audio.present.float()
+        if "mil_nce" in objectives:
+            others["mil_nce"] = self._embed_words(batch.text), batch.text.present.float()
+        embeddings = {
+            name: (videos, *(tensor.unflatten(0, (len(videos), -1)) for tensor in side))
+            for name, side in others.items()
+        }
+        return Losses({}, embeddings, {"videos": videos.detach()})
+
+    def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
+        videos, candidates, present = embeddings
+        return mil_nce(self._in_space_of(objective, videos) / self.config.temperature, candidates, present > 0)
+
+    def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
+        inputs = remembered["videos"]
+        for number, running in enumerate(self._running):
+            names = [f"video_head.{number}.{name}" for name in ("weight", "scale", "shift")]
+            outputs, statistics = project_and_norm(inputs, *(tensor for _, tensor in weights(names)))
+            running.update(*statistics)
+            inputs = outputs.relu()
+
+    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
+        text = pattern.queries
+        is_word = (text.position > 0) & (text.position < text.lengths[text.sequence] - 1)
+        tokens = Tokens.of_words(ids[is_word], (text.lengths - 2).tolist(), self.config)
+        return self._embed_words(to_device(tokens, ids.device))
+
+    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
+        """Each row of `video` is one clip, with all its tokens. A span's embedding is the mean of its clips'."""
+        patches, grid = video_patches(video, self.config)
+        tokens = Tokens.of(patches.flatten(0, 1), [np.arange(math.prod(grid))] * len(video), grid)
+        states = self._encode_video(zero_centred(tokens.values), to_device(tokens, video.device))
+        return F.normalize(pattern.queries.mean(self._in_space_of("mil_nce", states)), dim=-1)
+
+    def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
+        parts = [self.video_encoder, *self._projections[: max(_HEAD_DEPTH[name] for name in objectives)]]
+        if self.shared_transformer is not None:
+            parts.append(self.shared_transformer)
+        if "audio_nce" in objectives:
+            parts += [self.audio_encoder, self.audio_head]
+        if "mil_nce" in objectives:
+            parts += [self.text_encoder, self.text_head]
+            if not (self.config.word_vectors or self.config.text_weights):
+                parts.append(self.words)
+        return parts
+
+    @torch.no_grad()
+    def load_text_weights(self, weights: TextWeights) -> None:
+        """Only the word table, in place of word2vec's. BERT's post-norm layers do not fit."""
+        table = weights.tensors["embeddings.word_embeddings.weight"]
+        if (width := table.shape[1]) != self.config.word_width:
+            raise UserError(f"the word vectors of {weights.name} are {width} wide; add --model.word_width {width}")
+        self.words.weight.copy_(table)
+
+    def work(self, batch: VATTBatch, objectives: Collection[str]) -> Work:
+        shared = self.shared_transformer
+        tokens, flops = len(batch.video.values), self.video_encoder.flops(batch.video, shared)
+        for name, encoder, head, side, learned in (
+            ("audio_nce", self.audio_encoder, self.audio_head, batch.audio, False),
+            ("mil_nce", self.text_encoder, self.text_head, batch.text, self.words.weight.requires_grad),
+        ):
+            if name in objectives:
+                heads = len(batch.colour_maps) * sum(p.flops_per_row for p in self._projections[: _HEAD_DEPTH[name]])
+                heads += 2 * side.joint.pattern.keys.sequences * head.in_features * head.out_features
+                tokens += len(side.values)
+                flops += encoder.flops(side, shared, learned) + 3 * heads
+        return Work(tokens, flops)
+
+    def _encode_video(self, pixels: Tensor, tokens: Tokens) -> Tensor:
+        return self.video_encoder.encode(pixels.flatten(1), tokens, self.shared_transformer)
+
+    def _embed_audio(self, tokens: Tokens) -> Tensor:
+        states = self.audio_encoder.encode(tokens.values, tokens, self.shared_transformer)
+        return F.normalize(self.audio_head(states).float(), dim=-1)
+
+    def _embed_words(self, tokens: Tokens) -> Tensor:
+        states = self.text_encoder.encode(self.words(tokens.values), tokens, self.shared_transformer)
+        return F.normalize(self.text_head(states).float(), dim=-1)
+
+    def _in_space_of(self, objective: str, videos: Tensor) -> Tensor:
+        for number in range(_HEAD_DEPTH[objective]):
+            running = None if self.training else (self._running[number].mean, self._running[number].variance)
+            videos = self._projections[number](videos.relu() if number else videos, running)
+        return F.normalize(videos, dim=-1)
+
+
+def _initialise(module: nn.Module) -> None:
+    """Glorot's scale, not BERT's, under which a projected patch would be faint beside its normalised position."""
+    if isinstance(module, nn.Linear):
+        nn.init.xavier_uniform_(module.weight)
+        nn.init.zeros_(module.bias)
+    if isinstance(module, nn.Embedding):
+        nn.init.normal_(module.weight, std=0.1)
