@@ -65,6 +65,12 @@ def draw_bag(record: Record, size: int, min_seconds: float, rng: np.random.Gener
     return [widen(captions, int(index), min_seconds, record.duration) for index in chosen]
 
 
+def draw_silent_clip(record: Record, seconds: float, rng: np.random.Generator) -> Clip:
+    """A span without words, anywhere in the video."""
+    start = rng.uniform(0, max(0.0, record.duration - seconds))
+    return Clip(start, min(record.duration, start + seconds), "")
+
+
 def distinct_clips(record: Record) -> dict[tuple[float, float], list[str]]:
     """Each span of the record with all the captions that describe it."""
     spans: dict[tuple[float, float], list[str]] = {}

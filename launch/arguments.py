@@ -49,14 +49,31 @@ def _prepare(parser: ArgumentParser) -> None:
 
 def _extract(parser: ArgumentParser) -> None:
     parser.add_argument("shards", help=_SHARDS)
-    parser.add_argument("--backbone", required=True, help="a timm model such as resnet18, s3d, or torchvision/resnet50")
-    parser.add_argument("--out", required=True, help="the folder to write feature shards to")
-    parser.add_argument("--weights", help="a weights file, or `random`, in place of the published weights")
-    parser.add_argument("--stream", help="the name to store the features under (the backbone's)")
-    parser.add_argument("--rate", type=float, default=1.0, help="features for each second of video")
+    parser.add_argument(
+        "--backbone",
+        required=True,
+        help="for features, a timm model such as resnet18, s3d, colours, or several as in resnet152+s3d; for regions, "
+        "detr or fasterrcnn_resnet50_fpn; for actions, verbs; for dense captions, caption_file, captioner, detections",
+    )
+    parser.add_argument("--out", required=True, help="the folder to write the stream's shards to")
+    parser.add_argument(
+        "--weights",
+        help="in place of the published weights: a file or `random`, one for each part as in published+s3d.pth; "
+        "for detr and captioner, a Hugging Face name or a folder",
+    )
+    parser.add_argument("--stream", help="the name to store the stream under (the backbone's)")
+    parser.add_argument("--rate", type=float, help="rows for each second of video (1)")
     parser.add_argument("--size", type=PositiveInt, help="side of the frames in pixels (the backbone's own)")
     parser.add_argument("--window", type=PositiveInt, help="frames behind each feature (the backbone's own)")
-    parser.add_argument("--batch_frames", type=PositiveInt, help="frames in a batch (512 on a GPU, 16 on a CPU)")
+    parser.add_argument("--regions", type=PositiveInt, help="regions (10) or dense captions (5) for each row at most")
+    parser.add_argument("--verbs", help="for verbs: a file with a verb on each line, in place of the English list")
+    parser.add_argument("--annotations", help="for caption_file: the dense captions")
+    parser.add_argument("--format", help="for caption_file: their format, as for `prepare` (table)")
+    parser.add_argument("--videos", help="for caption_file: the videos' folder, if they give absolute paths")
+    parser.add_argument("--from_stream", help="for detections: the stream of regions to word (the newest)")
+    parser.add_argument(
+        "--batch_frames", type=PositiveInt, help="frames in a batch (512 on a GPU, 16 on a CPU; fewer over 224 pixels)"
+    )
     parser.add_argument("--workers", type=NonNegativeInt, help="decoding processes (1 on a CPU, up to 8 for a GPU)")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
 
@@ -132,6 +149,13 @@ def _fetch(parser: ArgumentParser) -> None:
     parser.add_argument("--skip_backbone", action="store_true", help="for a run on stored features, which needs none")
 
 
+def _vocabulary(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help="a VideoBERT recipe, which gives the tree's size and the features")
+    parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--out", required=True, help="the file to write, for --model.visual_vocabulary")
+
+
 def _demo(parser: ArgumentParser) -> None:
     parser.add_argument("--model", default="univl", help="the architecture")
     parser.add_argument("--out", default="vidlang-demo", help="the folder for its videos, shards and run")
@@ -141,7 +165,8 @@ def _demo(parser: ArgumentParser) -> None:
 _COMMANDS = {
     "demo": (_demo, "Draw clips, shard them, pre-train and score retrieval, with no download"),
     "prepare": (_prepare, "Write videos and their captions as shards"),
-    "extract": (_extract, "Store a backbone's features for every video of some shards"),
+    "extract": (_extract, "Store features, regions, actions or dense captions for every video of some shards"),
+    "vocabulary": (_vocabulary, "Fit VideoBERT's visual words to the features of some shards"),
     "check": (_check, "Read every record of some shards and name the bad ones"),
     "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
     "train": (_train, "Start a run, or continue it"),

@@ -48,7 +48,8 @@ def run_prepare(options: Any) -> None:
 def run_extract(options: Any) -> None:
     from pipeline.extraction import extract
 
-    keys = ("weights", "stream", "rate", "size", "window", "batch_frames", "workers", "device")
+    keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames", "workers", "device"]
+    keys += ["verbs", "annotations", "format", "videos", "from_stream"]
     _print_written(extract(options.shards, options.backbone, options.out, **{k: options[k] for k in keys}), options.out)
 
 
@@ -63,6 +64,13 @@ def _print_written(report: WriteReport, out: str) -> None:
     print(f"Wrote {report.videos} videos with {report.captions} captions to {report.shards} shards in {out}{left_out}")
 
 
+def run_vocabulary(options: Any) -> None:
+    from pipeline.models.videobert.vocabulary import fit_vocabulary
+
+    words = fit_vocabulary(options.recipe, options.shards, options.out, options.overrides)
+    print(f"Wrote {words} visual words to {options.out}")
+
+
 def run_check(options: Any) -> None:
     from datamodules.checking import check
 
@@ -72,7 +80,7 @@ def run_check(options: Any) -> None:
         return
     print(f"{report.videos} videos, {report.captions} captions and {report.seconds:.0f} s in {report.shards} shards")
     for name, extractor in report.streams.items():
-        print(f"stream {name}: {extractor}, {extractor.rate:g} a second")
+        print(f"stream {name}: {extractor}" + ("" if extractor.holds_texts else f", {extractor.rate:g} a second"))
     print(f"{len(report.bad)} bad", *(f"  {problem.key}: {problem.reason}" for problem in report.bad), sep="\n")
 
 

@@ -131,3 +131,11 @@ def learned(model, folder):
     training, held_out = demo_shards(folder)
     start = Bench.new(model, training)
     return result, Bench(start.recipe, pipeline.load(folder / f"run-{model}"), ShardSet(held_out)), start.saved.build()
+
+
+def outputs_of(module, call):
+    """What `module` returned each time that it ran during `call`."""
+    outputs = []
+    with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        call()
+    return outputs

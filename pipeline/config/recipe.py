@@ -167,6 +167,9 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
             for stage in stages:
                 _override(values, ".".join(["stages", stage, *parents[2:], last]), copy.deepcopy(value))
             return
+    if "learning_rate_scales" in parents:  # The name of an inner part has dots of its own.
+        depth = parents.index("learning_rate_scales") + 1
+        parents, last = parents[:depth], ".".join([*parents[depth:], last])
     for parent in parents:
         # A copy, because YAML anchors can make two stages share one mapping.
         values[parent] = require_mapping(values.get(parent), parent)

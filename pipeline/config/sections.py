@@ -19,6 +19,11 @@ def require_at_least(section: object, prefix: str, **floors: float) -> None:
             raise UserError(f"{prefix}{key} is {value}; it must be at least {floor}")
 
 
+def require_at_most(key: str, value: int, limit_key: str, limit: int) -> None:
+    if value > limit:
+        raise UserError(f"{key} is {value}, more than {limit_key} {limit} allows; lower the one or raise the other")
+
+
 def require_shares(section: object, prefix: str) -> None:
     """For every key that ends in `_rate`, apart from a `sample_rate`."""
     for key, value in vars(section).items():

@@ -1,8 +1,11 @@
 """A causal text decoder that attends to an encoder's states."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.attention import KeyValueCache, Pattern
+from pipeline.layers.embeddings import Placement
+from pipeline.layers.heads import TiedHead
 from pipeline.layers.transformer import (
     Attention,
     FeedForward,
@@ -52,3 +55,24 @@ class Decoder(nn.Module):
         own = attention_flops(self.config, causal, tokens, tokens)
         memory = attention_flops(self.config, to_memory, tokens, to_memory.keys.tokens)
         return len(self.layers) * (own + memory + feedforward_flops(self.config, tokens))
+
+
+class TextDecoder(nn.Module):
+    """It shares an encoder's word table, and its position table too if given one. The norm and head are its own."""
+
+    def __init__(self, config: TransformerConfig, layers: int, words: Tensor, positions: nn.Embedding | int) -> None:
+        super().__init__()
+        self.words = words
+        self.placement = Placement(config, positions if isinstance(positions, int) else positions.num_embeddings)
+        if not isinstance(positions, int):
+            self.placement.positions.weight = positions.weight
+        self.decoder = Decoder(config, layers)
+        self.head = TiedHead(config, words)
+
+    def forward(self, ids: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern) -> Tensor:
+        states = self.placement(F.embedding(ids, self.words), causal.queries.position)
+        return self.decoder(states, causal, memory, to_memory)
+
+    def flops(self, causal: Pattern, to_memory: Pattern) -> int:
+        """With the head on every token."""
+        return self.decoder.flops(causal, to_memory) + causal.queries.tokens * self.head.flops_per_row

@@ -51,6 +51,15 @@ class Packing:
     def lengths(self) -> Tensor:
         return self.offsets.diff()
 
+    def one_longer(self) -> Packing:
+        """With one more token at the end of each sequence. It reads no value, so it can run on the device."""
+        device, lengths, tokens = self.real.device, self.lengths + 1, self.tokens + self.sequences
+        offsets = self.offsets + torch.arange(self.sequences + 1, dtype=torch.int32, device=device)
+        sequence = torch.repeat_interleave(lengths.long(), output_size=tokens)
+        position = torch.arange(tokens, device=device) - offsets.index_select(0, sequence)
+        real = torch.arange(self.longest + 1, device=device) < lengths[:, None]
+        return Packing(offsets, sequence, position, sequence * real.shape[1] + position, real)
+
     def pad(self, flat: Tensor) -> Tensor:
         """`(tokens, ...)` to `(sequences, longest, ...)`, with zeros after each sequence."""
         if self.tokens != self.real.numel():

@@ -61,6 +61,12 @@ class PairStates(NamedTuple):
     summary: Tensor
     """`(pairs, width)`: the state from which the model would classify the pair."""
 
+    @classmethod
+    def of(cls, states: Tensor, joint: Joint) -> PairStates:
+        """From an encoder's output for `Pairs.joint`. The summary is the first state."""
+        words, frames = joint.split(states)
+        return cls(words, frames, states.index_select(0, joint.firsts.rows))
+
 
 @runtime_checkable
 class JointEncoder(Protocol):

@@ -19,6 +19,7 @@ OBJECTIVES = {
     "constrained_attention": "one sequence that holds frames and a window of timed captions",
     "audio_nce": "an audio encoder",
     "dual_vsa": "a momentum key network and its queues",
+    "rotation": "the backbone curriculum of CBT",
     "som": "a first state from an encoder that sees text and video together",
     "fom": "a state for each frame",
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -65,6 +65,13 @@ class Cluster:
         if self.world_size > 1:
             dist.all_reduce(totals, group=self.group)
         return totals.tolist()
+
+    def take_first_ranks(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite these CPU tensors with rank 0's."""
+        for tensor in tensors if self.world_size > 1 else ():
+            copy = tensor.contiguous()
+            dist.broadcast(copy, 0, self.group)
+            tensor.copy_(copy)
 
     def on_every_rank(self, function: Callable[[], T]) -> T:
         """Run `function` here. If it meets a user's or storage error on any rank, all ranks raise that error."""

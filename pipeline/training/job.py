@@ -132,6 +132,8 @@ class Job:
             preflight = cluster.on_every_rank(
                 lambda: self._preflight(shards, val_shards, checkpoint, cluster.world_size, precision)
             )
+            if checkpoint is None:  # First weights that are computed from data could differ between hosts.
+                cluster.take_first_ranks(preflight.model.weights.values())
             state = preflight.state
             if checkpoint is None or state.step < state.total_steps:
                 return self._train(preflight, checkpoint, cluster, watchdog, callbacks)

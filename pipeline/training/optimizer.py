@@ -28,8 +28,16 @@ def learning_rate_at(stage: Stage, step: int, steps: int) -> float:
 
 def check_scales(stage: Stage, parameter_names: Iterable[str]) -> None:
     # A recipe that scales its backbone also serves shards with stored features, where there is none.
-    parts = dict.fromkeys([*(name.split(".")[0] for name in parameter_names), "backbone"])
-    require_known(stage.learning_rate_scales, parts, "learning_rate_scales.", "network part")
+    names = list(parameter_names)
+    parts = dict.fromkeys([*(name.split(".")[0] for name in names), "backbone"])
+    inner = [key for key in stage.learning_rate_scales if any(f"{name}.".startswith(f"{key}.") for name in names)]
+    require_known(stage.learning_rate_scales.keys() - inner, parts, "learning_rate_scales.", "network part")
+
+
+def scale_of(stage: Stage, parameter_name: str) -> float:
+    """That of the innermost part that the stage names."""
+    parts = [part for part in stage.learning_rate_scales if f"{parameter_name}.".startswith(f"{part}.")]
+    return stage.learning_rate_scales[max(parts, key=len)] if parts else 1.0
 
 
 def parameter_groups(network: nn.Module, config: OptimizerConfig, stage: Stage) -> list[dict[str, Any]]:
@@ -37,8 +45,7 @@ def parameter_groups(network: nn.Module, config: OptimizerConfig, stage: Stage) 
     groups = defaultdict(list)
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            scale = stage.learning_rate_scales.get(name.split(".")[0], 1.0)
-            groups[scale, config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+            groups[scale_of(stage, name), config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
     return [{"params": members, "scale": scale, "weight_decay": decay} for (scale, decay), members in groups.items()]
 
 

@@ -27,7 +27,7 @@ from pipeline.training.checkpoint_format import read_tensors
 from pipeline.training.checkpoint_store import Checkpoint
 from pipeline.training.cluster import Cluster
 from pipeline.training.module import StageSettings
-from pipeline.training.optimizer import MOMENTS
+from pipeline.training.optimizer import MOMENTS, scale_of
 from pipeline.training.strategies import FullySharded, JoinedEnvironment, OneDevice, Replicated
 from pipeline.training.supervisor import Run, Supervisor
 
@@ -146,9 +146,9 @@ def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
         part.requires_grad_(True)
     if network.backbone is not None and recipe.video.train_backbone:
         network.backbone.requires_grad_(True)
-    for name, part in network.named_children():
-        if recipe.stages[stage].learning_rate_scales.get(name) == 0:
-            part.requires_grad_(False)
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        if scale_of(recipe.stages[stage], name) == 0:
+            parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise UserError(f"stages.{stage}.learning_rate_scales freezes every part that its objectives train; raise one")
     for layer in network.modules():

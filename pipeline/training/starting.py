@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from datamodules.errors import BadSample, UserError
+from datamodules.shards.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
@@ -27,14 +28,7 @@ _COUNTED_RECORDS = 5000
 def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None = None) -> SavedModel:
     """The same weights on every rank, drawn from the run's seed."""
     video, source, architecture = recipe.video, recipe.model.text_weights, find_architecture(recipe.architecture)
-    backbone = None
-    if architecture.reads_pixels:
-        extractor = pixel_input(video)
-    elif (stored := features_for_new_model(video, shards)) is not None:
-        extractor = stored
-    else:
-        backbone = _new_backbone(recipe)
-        extractor = backbone.extractor
+    extractor, backbone = (pixel_input(video), None) if architecture.reads_pixels else video_source(recipe, shards)
     config = architecture.complete_config(recipe, shards)
     if video.feature_width not in (None, extractor.width):
         raise UserError(
@@ -58,6 +52,14 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
         architecture.initialise_words(network, tokenizer)
         architecture.initialise(network, recipe, shards)
     return SavedModel.of(network, _noting_training(replace(spec, has_backbone=backbone is not None)), tokenizer)
+
+
+def video_source(recipe: Recipe, shards: ShardSet) -> tuple[Extractor, Backbone | None]:
+    """Where a new model's features come from: a stored stream, or else a new backbone."""
+    if (stored := features_for_new_model(recipe.video, shards)) is not None:
+        return stored, None
+    backbone = _new_backbone(recipe)
+    return backbone.extractor, backbone
 
 
 def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:

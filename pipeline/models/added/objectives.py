@@ -7,12 +7,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.attention import Pattern
-from pipeline.layers.decoder import Decoder
-from pipeline.layers.embeddings import Placement
+from pipeline.layers.decoder import TextDecoder
 from pipeline.layers.heads import PairScorer, TiedHead, TransformHead
 from pipeline.layers.joining import Joint, all_pairs
 from pipeline.layers.packing import pack
@@ -95,10 +93,7 @@ class MaskedWords(Added):
 class Reconstruction(Added):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.words = sizes.word_table
-        self.placement = Placement(sizes.config, MOST_SLOTS)
-        self.decoder = Decoder(sizes.config, _DECODER_LAYERS)
-        self.head = TiedHead(sizes.config, sizes.word_table)
+        self.decoder = TextDecoder(sizes.config, _DECODER_LAYERS, sizes.word_table, MOST_SLOTS)
 
     @staticmethod
     def draw(pair: Pair, config: AddedConfig, tokenizer: TextTokenizer, rng: np.random.Generator) -> Any:
@@ -118,9 +113,8 @@ class Reconstruction(Added):
         ids, causal, memories = view.extra
         rows, to_memory = memories[states.frames is not None]
         memory = states.words if states.frames is None else torch.cat([states.words, states.frames])
-        inputs = self.placement(F.embedding(ids, self.words), causal.queries.position)
-        decoded = self.decoder(inputs, causal, memory.index_select(0, rows), to_memory)
-        return classification_loss(self.head(decoded), view.targets)
+        decoded = self.decoder(ids, causal, memory.index_select(0, rows), to_memory)
+        return classification_loss(self.decoder.head(decoded), view.targets)
 
 
 class SentenceOrder(Added):

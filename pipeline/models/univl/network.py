@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.attention import Pattern
-from pipeline.layers.decoder import Decoder
+from pipeline.layers.decoder import TextDecoder
 from pipeline.layers.embeddings import Placement, TextEncoder
 from pipeline.layers.heads import PairScorer, TiedHead
 from pipeline.layers.joining import Joint
@@ -63,22 +63,6 @@ class CrossEncoder(nn.Module):
         return self.encoder(states, layout.pattern, layout.rows, keep)
 
 
-class TextDecoder(nn.Module):
-    """It shares the text encoder's word and position tables, and has its own norm and head."""
-
-    def __init__(self, config: UniVLConfig, text_encoder: TextEncoder) -> None:
-        super().__init__()
-        self.words = text_encoder.words.weight
-        self.placement = Placement(config, config.text_positions)
-        self.placement.positions.weight = text_encoder.placement.positions.weight
-        self.decoder = Decoder(config, config.decoder_layers)
-        self.head = TiedHead(config, text_encoder.words.weight)
-
-    def forward(self, ids: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern) -> Tensor:
-        states = self.placement(F.embedding(ids, self.words), causal.queries.position)
-        return self.decoder(states, causal, memory, to_memory)
-
-
 class UniVL(Network):
     config: UniVLConfig
 
@@ -87,7 +71,9 @@ class UniVL(Network):
         self.text_encoder = TextEncoder(config, vocabulary_size, config.text_positions, config.text_layers)
         self.video_encoder = VideoEncoder(config, feature_width)
         self.cross_encoder = CrossEncoder(config)
-        self.text_decoder = TextDecoder(config, self.text_encoder)
+        self.text_decoder = TextDecoder(
+            config, config.decoder_layers, self.word_table(), self.text_encoder.placement.positions
+        )
         self.word_head = TiedHead(config, self.text_encoder.words.weight)
         self.frame_head = TiedHead(config, self.video_encoder.projection.weight, transposed=True)
         self.pair_scorer = PairScorer(config.width)
@@ -128,9 +114,7 @@ class UniVL(Network):
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         text_states = self.text_encoder(pairs.ids, pairs.text)
         video_states = self.video_encoder(features, pairs.frames, pairs.hidden)
-        states = self.cross_encoder(text_states, video_states, pairs, pairs.joint)
-        words, frames = pairs.joint.split(states)
-        return PairStates(words, frames, states.index_select(0, pairs.joint.firsts.rows))
+        return PairStates.of(self.cross_encoder(text_states, video_states, pairs, pairs.joint), pairs.joint)
 
     def pair_flops(self, pairs: Pairs) -> int:
         return self._encoder_flops(pairs.text, pairs.frames) + self.cross_encoder.encoder.flops(pairs.joint.pattern)
@@ -157,12 +141,10 @@ class UniVL(Network):
         encoders = self._encoder_flops(batch.text, batch.frames)
         flops = encoders if "mil_nce" in objectives else 0
         if cross is not None:
-            decoder = self.text_decoder
             heads = {
                 "mlm": len(cross.words) * self.word_head.flops_per_row,
                 "mfm_nce": len(cross.frames) * self.frame_head.flops_per_row,
-                "lr": decoder.decoder.flops(cross.decoder_pattern, cross.decoder_to_memory)
-                + len(cross.decoder_words) * decoder.head.flops_per_row,
+                "lr": self.text_decoder.flops(cross.decoder_pattern, cross.decoder_to_memory),
                 "align": 2 * cross.score_rows.numel() * self.config.width**2,
             }
             flops += encoders + self.cross_encoder.encoder.flops(cross.pattern, tokens, cross.kept)

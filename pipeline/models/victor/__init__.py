@@ -1,0 +1,1 @@
+"""VICTOR: one joint encoder, its momentum copy, three queues and a decoder."""

@@ -1,0 +1,1 @@
+"""VideoBERT: BERT over words and visual words."""

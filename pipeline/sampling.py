@@ -1,0 +1,45 @@
+"""A bounded sample of the shards' video, for first weights that are computed from data."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.errors import BadSample, UserError
+from datamodules.shards.shardset import ShardSet
+from pipeline.backbones import Backbone
+from pipeline.config.recipe import Recipe
+from pipeline.saved_model import ModelSpec
+from pipeline.video_input import features_for_new_model, open_reader
+
+_ROWS_A_VIDEO = 8, 64
+
+
+def sample_rows(recipe: Recipe, shards: ShardSet, backbone: Backbone | None, most_rows: int) -> Iterator[Tensor]:
+    """Rows spread over the videos and over each one's length: frames if there is a backbone, else stored features."""
+    fewest, most = _ROWS_A_VIDEO
+    each = min(most_rows, int(np.clip(most_rows // len(shards), fewest, most)))
+    extractor = backbone.extractor if backbone else features_for_new_model(recipe.video, shards)
+    assert extractor is not None
+    video = replace(recipe.video, max_frames=each, long_clips="spread")
+    spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, 0, extractor, backbone is not None)
+    reader, found = open_reader(spec, shards), False
+    for number in np.linspace(0, len(shards) - 1, min(len(shards), most_rows // each)).round().astype(int):
+        stored = shards[int(number)]
+        try:
+            (rows,) = reader.read(stored, [(0.0, stored.record.duration)], None)
+        except BadSample:
+            continue  # Training names it when it meets it.
+        found = True
+        yield torch.from_numpy(rows)
+    if not found:
+        raise UserError(f"found no readable video in {shards.location}; run `vidlang check` on it")
+
+
+@torch.no_grad()
+def sample_features(recipe: Recipe, shards: ShardSet, backbone: Backbone | None, most_rows: int) -> Tensor:
+    """fp16 `(rows, width)`."""
+    clips = sample_rows(recipe, shards, backbone, most_rows)
+    return torch.cat([rows if backbone is None else backbone(rows).half() for rows in clips])

@@ -1,0 +1,27 @@
+# VICTOR for a laptop or one GPU: a two-layer English BERT, and frozen ResNet-18 features, stored or made on the fly.
+# For Chinese captions, start from victor/paper.
+architecture: victor
+model:
+  text_weights: google/bert_uncased_L-2_H-128_A-2
+  width: 128
+  heads: 2
+  feedforward_width: 512
+  text_layers: 2
+  decoder_layers: 1
+  embedding_width: 128
+  temperature: 0.1
+  momentum: 0.95
+  queue_size: 1024
+  vsa_attention: separate
+video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spread}
+data: {max_tokens: 32}
+optimizer: {weight_decay: 0.1}
+stages:
+  joint:
+    steps: 600
+    global_batch_size: 64
+    group_size: 16
+    groups_per_pass: 4
+    learning_rate: 0.0005
+    objectives: {mlm: 1, lr: 1, som: 1, fom: 1, dual_vsa: 1, intra_mfm: 1, inter_mfm: 1}
+trainer: {workers: 1, validate_every: 100}

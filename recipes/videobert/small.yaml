@@ -1,0 +1,24 @@
+# VideoBERT for a laptop or one GPU: a two-layer BERT, and 1,728 visual words fitted before the first step to frozen
+# ResNet-18 features, stored or made on the fly.
+architecture: videobert
+model:
+  text_weights: google/bert_uncased_L-2_H-128_A-2
+  width: 128
+  heads: 2
+  feedforward_width: 512
+  text_layers: 2
+  tree_levels: 3
+  tree_branches: 12
+  fit_rows: 50000
+video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spread}
+data: {max_tokens: 32, max_stride: 2}
+optimizer: {weight_decay: 0.1}
+stages:
+  joint:
+    steps: 1000
+    global_batch_size: 64
+    group_size: 16
+    groups_per_pass: 4
+    learning_rate: 0.0005
+    objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
+trainer: {workers: 1, validate_every: 250}

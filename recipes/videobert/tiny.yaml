@@ -1,0 +1,24 @@
+# VideoBERT at toy size: trains on any video-caption shards on a CPU and downloads nothing. Its 216 visual words are
+# fitted before the first step, to the stored features or else to simple colour statistics.
+architecture: videobert
+model:
+  width: 64
+  heads: 4
+  feedforward_width: 128
+  text_layers: 2
+  text_positions: 48
+  tree_levels: 3
+  tree_branches: 6
+  fit_rows: 4000
+  dropout: 0
+video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
+data: {max_tokens: 32, max_stride: 1}
+stages:
+  joint:
+    steps: 600
+    global_batch_size: 32
+    group_size: 8
+    groups_per_pass: 4
+    learning_rate: 0.002
+    objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
+trainer: {workers: 1, validate_every: 200}
