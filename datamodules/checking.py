@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.errors import BadSample, UserError
-from datamodules.media import probe
+from datamodules.media import PICTURE_EXTENSIONS, probe
 from datamodules.parallel import ordered_map
 from datamodules.progress import with_progress
 from datamodules.shards import storage
@@ -68,7 +68,7 @@ def _check_record(job: tuple[StoredRecord, bool, dict[str, Extractor]]) -> tuple
     try:
         record = stored.record
         if has_video:
-            probe(stored.video_file(), decode_all=True)
+            probe(stored.video_file(), decode_all=True, picture=not PICTURE_EXTENSIONS.isdisjoint(stored.members))
         for name, extractor in streams.items():
             _check_stream(stored, name, extractor)
     except BadSample as error:

@@ -1,5 +1,6 @@
-"""`prepare`: annotations and video files to shards."""
+"""`prepare`: annotations and video or picture files to shards."""
 
+import io
 import itertools
 import os
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from datamodules.errors import BadSample, UserError
 from datamodules.formats import read_annotations
-from datamodules.media import Encoding, VideoInfo, probe, transcode
+from datamodules.media import PICTURE_EXTENSIONS, Encoding, Picture, VideoInfo, probe, transcode
 from datamodules.parallel import ordered_map
 from datamodules.progress import with_progress
 from datamodules.record import Record, Source
@@ -103,7 +104,10 @@ def _convert(source: Source, encoding: Encoding | None) -> _Converted | Problem:
         if not source.path.is_file():
             raise BadSample(f"its video is missing: {source.path}")
         _require_annotation(source)
-        members, info = _copy(source.path) if encoding is None else _reencode(source.path, encoding)
+        if source.path.suffix[1:].lower() in PICTURE_EXTENSIONS:  # By name: a ".mp4" with a picture in it is refused.
+            members, info = _store_picture(source.path, encoding)
+        else:
+            members, info = _copy(source.path) if encoding is None else _reencode(source.path, encoding)
         source = _fit_to_duration(source, info.duration)
         _require_annotation(source)
     except BadSample as error:
@@ -132,6 +136,18 @@ def _reencode(path: Path, encoding: Encoding) -> tuple[dict[str, bytes], VideoIn
         target = Path(folder) / "video.mp4"
         info = transcode(path, target, encoding)
         return {"mp4": target.read_bytes()}, info
+
+
+def _store_picture(path: Path, encoding: Encoding | None) -> tuple[dict[str, bytes], VideoInfo]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadSample(f"its picture cannot be read: {error}") from error
+    with Picture(io.BytesIO(content)) as picture:
+        if encoding is None:
+            return {picture.extension: content}, picture.info
+        jpeg = picture.as_jpeg(encoding.short_side)
+        return {"jpg": jpeg}, picture.info if jpeg == content else probe(io.BytesIO(jpeg), picture=True)
 
 
 def _fit_to_duration(source: Source, duration: float) -> Source:

@@ -3,12 +3,15 @@
 from datamodules.media.audio import read_audio
 from datamodules.media.decoders import DECODERS, DEFAULT_DECODER, open_video, probe
 from datamodules.media.encoding import Encoding, transcode, write_video
+from datamodules.media.picture import PICTURE_EXTENSIONS, Picture
 from datamodules.media.video import Video, VideoInfo
 
 __all__ = [
     "DECODERS",
     "DEFAULT_DECODER",
+    "PICTURE_EXTENSIONS",
     "Encoding",
+    "Picture",
     "Video",
     "VideoInfo",
     "open_video",

@@ -10,6 +10,7 @@ import numpy as np
 
 from datamodules.errors import BadSample
 from datamodules.media.integrity import require_complete
+from datamodules.media.picture import is_picture
 from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
 from datamodules.media.track import VideoTrack
 
@@ -32,7 +33,13 @@ def read_audio(file: BinaryIO, start: float, end: float, sample_rate: int) -> np
     if not start <= end or sample_rate < 1:
         raise ValueError(f"cannot read audio from {start} s to {end} s at {sample_rate} Hz")
     source = Source(file)
-    with source.open_container() as container:
+    try:
+        container = source.open_container()
+    except BadSample:
+        if is_picture(file):
+            return None
+        raise
+    with container:
         if not container.streams.audio:
             return None
         if find_video_stream(container) is None:

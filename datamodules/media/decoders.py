@@ -3,8 +3,9 @@
 from contextlib import closing
 from typing import BinaryIO
 
-from datamodules.errors import UserError
+from datamodules.errors import BadSample, UserError
 from datamodules.media.decord_backend import DecordVideo
+from datamodules.media.picture import Picture, is_picture
 from datamodules.media.pyav_backend import PyAVVideo
 from datamodules.media.track import VideoTrack
 from datamodules.media.video import Video, VideoInfo
@@ -16,15 +17,28 @@ DEFAULT_DECODER = "pyav"
 def open_video(file: BinaryIO, decoder: str = DEFAULT_DECODER) -> Video:
     """Open a seekable file whose first byte is the video's. Use the result as a context manager.
 
+    A JPEG or PNG opens as a video of one frame, whatever the decoder.
     Unreadable content raises `BadSample`. An exception from the file's own `read` or `seek` comes out unchanged.
     """
     if decoder not in DECODERS:
         raise UserError(f"unknown decoder {decoder!r}; use one of {', '.join(DECODERS)}")
-    return PyAVVideo(file) if decoder == "pyav" else DecordVideo(file)
+    try:
+        return PyAVVideo(file) if decoder == "pyav" else DecordVideo(file)
+    except BadSample:
+        if not is_picture(file):  # Asked only now, as asking first would cost every remote video a request.
+            raise
+    return Picture(file)
 
 
-def probe(file: BinaryIO, decode_all: bool = False) -> VideoInfo:
-    """Prove a video readable by decoding its first frame, or every frame; else raise `BadSample`."""
+def probe(file: BinaryIO, decode_all: bool = False, picture: bool = False) -> VideoInfo:
+    """Prove a video readable by decoding its first frame, or every frame; else raise `BadSample`.
+
+    `picture` says that the file should be a still picture instead. Neither passes for the other, as sites serve
+    cover art in place of a video that is gone.
+    """
+    if picture:
+        with Picture(file) as still:
+            return still.info
     with closing(VideoTrack(file)) as track:
         if decode_all:
             for _ in track.all_frames():

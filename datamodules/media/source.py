@@ -20,7 +20,7 @@ _OPEN_OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif,flv,mpegts,mpeg,asf,ogg,wav,flac,mp3,aac",
     "protocol_whitelist": "none",
 }
-_PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 class Source:
@@ -98,7 +98,7 @@ class Source:
                 return av.open(self, "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore")
             except av.error.ArgumentError as error:  # how FFmpeg reports a format outside the whitelist
                 self.raise_failure()
-                if self.bytes_at(0, 4).startswith(_PICTURE_SIGNATURES):
+                if self.bytes_at(0, 4).startswith(PICTURE_SIGNATURES):
                     raise BadSample("a still picture, not a video") from error
                 raise BadSample("not a self-contained video file in a supported format") from error
 

@@ -39,22 +39,34 @@ class Video(ABC):
         Times are in seconds, in any order; those outside the video give its first or last frame. The short side is
         scaled to `size`, and `crop` places the square: (0, 0) is top left and (1, 1) bottom right.
         """
+        if not all(0 <= offset <= 1 for offset in crop):
+            raise ValueError(f"crop offsets must lie between 0 and 1, not {crop}")
+        width, height = scaled_size(self.info, size)
+        return self._squares(
+            times, size, width, height, round(crop[0] * (width - size)), round(crop[1] * (height - size))
+        )
+
+    def letterboxed_at(self, times: Sequence[float] | np.ndarray, size: int) -> np.ndarray:
+        """Like `frames_at`, but whole: the long side is scaled to `size`, with black to the right or below."""
+        scale = size / max(self.info.width, self.info.height)
+        width, height = (max(1, round(side * scale)) for side in (self.info.width, self.info.height))
+        return self._squares(times, size, width, height, 0, 0)
+
+    def _squares(
+        self, times: Sequence[float] | np.ndarray, size: int, width: int, height: int, left: int, top: int
+    ) -> np.ndarray:
+        """The square at (`left`, `top`) of each frame, once that is scaled to `width` by `height`."""
         seconds = np.asarray(times, dtype=np.float64)
         if seconds.ndim != 1 or np.isnan(seconds).any():
             raise ValueError(f"times must be a flat sequence of seconds, not {times!r}")
         if size < 1:
             raise ValueError(f"size must be positive, not {size}")
-        if not all(0 <= offset <= 1 for offset in crop):
-            raise ValueError(f"crop offsets must lie between 0 and 1, not {crop}")
-
-        frames = np.empty((len(seconds), size, size, 3), dtype=np.uint8)
+        frames = np.zeros((len(seconds), size, size, 3), dtype=np.uint8)
         if not len(seconds):
             return frames
-        width, height = scaled_size(self.info, size)
-        left, top = round(crop[0] * (width - size)), round(crop[1] * (height - size))
         order = np.argsort(seconds)
         for position, picture in zip(order, self._pictures(seconds[order].tolist(), width, height), strict=True):
-            frames[position] = picture[top : top + size, left : left + size]
+            frames[position, :height, :width] = picture[top : top + size, left : left + size]
         return frames
 
     @abstractmethod
