@@ -55,7 +55,7 @@ def import_checkpoint(
             f"Missing: {', '.join(missing)}\nUnexpected: {', '.join(unexpected) or 'none'}"
         )
     for copy, original in conversion.tied.items():
-        if copy in tensors and not torch.equal(tensors[copy], tensors[original]):
+        if copy in tensors and original in tensors and not torch.equal(tensors[copy], tensors[original]):
             raise UserError(f"{copy} differs from {original}, and {architecture} ties them; this file is another model")
 
     video = conversion.video
