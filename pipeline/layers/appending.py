@@ -1,0 +1,40 @@
+"""Lengthening sequences that are already on the device, without waiting on it for a shape."""
+
+import torch
+from torch import Tensor
+
+from pipeline.layers.attention import Pattern
+from pipeline.layers.joining import Joint
+from pipeline.layers.packing import Packing
+from pipeline.layers.transformer import Subset
+
+
+def append_rows(rows: Tensor, lengths: Tensor, longest: int, extra: Tensor) -> Joint:
+    """Sequences of these `lengths`, none above `longest`, each followed by its line of `extra` `(sequences, count)`.
+
+    `rows` and `extra` are rows of the embedded parts. The result's two parts are the old tokens and the new ones. Its
+    pattern's count of pairs, which serves only for FLOPs, is that of sequences of the mean length.
+    """
+    (sequences, count), old = extra.shape, len(rows)
+    tokens, lengths = old + extra.numel(), lengths.long()
+    packing = _packing(lengths + count, tokens, longest + count)
+    starts, ends = packing.offsets[:-1].long(), packing.offsets[1:].long()
+    old_places = _count(old, rows) + count * torch.repeat_interleave(lengths, output_size=old)
+    new_places = (ends[:, None] - count + _count(count, rows)).flatten()
+    joined = rows.new_empty(tokens).index_copy_(0, old_places, rows).index_copy_(0, new_places, extra.flatten())
+    visible = packing.real[:, None, None, :]
+    firsts = Pattern(_packing(torch.ones_like(lengths), sequences, 1), packing, visible, "full", tokens)
+    pattern = Pattern(packing, packing, visible, "full", tokens**2 // sequences)
+    return Joint(joined, pattern, (old_places, new_places), Subset(starts, firsts))
+
+
+def _packing(lengths: Tensor, tokens: int, longest: int) -> Packing:
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    sequence = torch.repeat_interleave(lengths, output_size=tokens)
+    position = _count(tokens, lengths) - offsets.index_select(0, sequence)
+    real = _count(longest, lengths) < lengths[:, None]
+    return Packing(offsets.int(), sequence, position, sequence * longest + position, real)
+
+
+def _count(stop: int, beside: Tensor) -> Tensor:
+    return torch.arange(stop, device=beside.device)

@@ -1,0 +1,1 @@
+"""VLM: one encoder, whose attention mask suits it to each task."""
