@@ -1,0 +1,24 @@
+# ClipBERT for a laptop or one GPU: a two-layer BERT, and a ResNet-18 whose last three stages train. Set for a few
+# thousand captioned clips. For still pictures, add `--video.window 1`, or the CNN sees each of them twice.
+architecture: clipbert
+model:
+  text_weights: google/bert_uncased_L-2_H-128_A-2
+  width: 128
+  heads: 2
+  feedforward_width: 512
+  text_layers: 2
+  cnn: resnet18
+  cnn_style: timm
+video: {size: 256, window: 2, rate: 1, max_frames: 4}
+data: {max_tokens: 32}
+optimizer: {beta2: 0.98, weight_decay: 0.001, max_gradient_norm: 5}
+stages:
+  pretrain:
+    steps: 2000
+    global_batch_size: 32
+    group_size: 8
+    groups_per_pass: 4
+    learning_rate: 0.0003
+    learning_rate_scales: {cnn: 0.2}
+    objectives: {mlm: 1, match: 1}
+trainer: {workers: 2, validate_every: 500}
