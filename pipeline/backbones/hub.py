@@ -1,0 +1,46 @@
+"""Models that `transformers` loads, from Hugging Face or from a folder. No code that comes with one is run."""
+
+import hashlib
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from datamodules.errors import UserError
+from pipeline.backbones.catalogue import file_label
+
+
+@contextmanager
+def loading(name: str, what: str) -> Iterator[Any]:
+    """The `transformers` module, quiet, with a failure to load `name` turned into a plain message."""
+    import transformers
+
+    remedy = "give --weights a Hugging Face name, or a folder that `save_pretrained` wrote"
+    if Path(name).is_file():
+        raise UserError(f"{name} is a file, and {what} needs its configuration too; {remedy}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (OSError, ValueError, RuntimeError, ImportError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise UserError(f"could not load {name} as {what} ({reason}); {remedy}") from error
+
+
+def load_whole(auto_class: Any, name: str) -> Any:
+    """In fp32 and evaluation mode. `transformers` would fill what the files lack with random values."""
+    model, report = auto_class.from_pretrained(name, output_loading_info=True, trust_remote_code=False)
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}; name a whole model")
+    return model.float().eval()
+
+
+def weights_label(name: str) -> str:
+    """The name on Hugging Face or, for a folder, a hash of its weights, which is the same wherever it is kept."""
+    if not Path(name).is_dir():
+        return name
+    files = sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))
+    return "sha256:" + hashlib.sha256("".join(map(file_label, files)).encode()).hexdigest()[:16]

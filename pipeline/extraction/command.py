@@ -1,0 +1,137 @@
+"""What `extract` is asked for, checked before any work, and which maker serves it."""
+
+import logging
+import math
+import os
+import re
+from pathlib import Path
+
+from datamodules.errors import UserError
+from datamodules.media import DEFAULT_DECODER
+from datamodules.shards.manifest import StreamKind
+from datamodules.shards.shardset import ShardSet
+from datamodules.shards.writer import WriteReport, claim_folder
+from pipeline.backbones import build_backbone
+from pipeline.backbones.captioner import Captioner
+from pipeline.backbones.catalogue import is_random_unasked
+from pipeline.backbones.detectors import DETECTORS, build_detector
+from pipeline.devices import pick_device, seeded
+from pipeline.extraction.from_frames import FrameNetwork, FromFrames
+from pipeline.extraction.from_records import CaptionFile, Detections, Verbs
+from pipeline.extraction.storing import StreamMaker, store
+from pipeline.streams.choosing import AUTO, TINY
+from pipeline.video_input import warn_if_coarse
+
+log = logging.getLogger("vidlang")
+
+_FRAME_FLAGS = ("rate", "size", "batch_frames")
+_FEATURES: tuple[StreamKind, tuple[str, ...]] = ("features", ("weights", "window", *_FRAME_FLAGS))
+_OTHERS: dict[str, tuple[StreamKind, tuple[str, ...]]] = {
+    **dict.fromkeys(DETECTORS, ("regions", ("weights", "regions", *_FRAME_FLAGS))),
+    "colour_regions": ("regions", ("regions", *_FRAME_FLAGS)),
+    "verbs": ("actions", ("verbs",)),
+    "captioner": ("dense_captions", ("weights", "regions", *_FRAME_FLAGS)),
+    "caption_file": ("dense_captions", ("annotations", "format", "videos")),
+    "detections": ("dense_captions", ("from_stream", "regions")),
+}
+"""What each name makes, and the flags that it takes. Any other name is that of a backbone for features."""
+
+
+def extract(
+    shards: str | os.PathLike[str],
+    backbone: str,
+    out: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    stream: str | None = None,
+    rate: float | None = None,
+    size: int | None = None,
+    window: int | None = None,
+    regions: int | None = None,
+    verbs: str | os.PathLike[str] | None = None,
+    annotations: str | os.PathLike[str] | None = None,
+    format: str | None = None,
+    videos: str | os.PathLike[str] | None = None,
+    from_stream: str | None = None,
+    batch_frames: int | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    decoder: str = DEFAULT_DECODER,
+) -> WriteReport:
+    """Store what `backbone` makes of every video as the stream `stream`. docs/extracting.md describes each option.
+
+    The result holds the captions too, so it trains without the videos.
+    """
+    kind, flags = _OTHERS.get(backbone, _FEATURES)
+    numbers = {"rate": rate, "size": size, "window": window, "regions": regions, "batch_frames": batch_frames}
+    names = {"weights": weights, "verbs": verbs, "annotations": annotations, "format": format, "videos": videos}
+    _check_flags(backbone, flags, {**numbers, **names, "from_stream": from_stream})
+    source, out = ShardSet(shards), Path(out)
+    if source.video is None and "size" in flags:
+        raise UserError(f"{source.location} holds no video; extract from the shards that `vidlang prepare` wrote")
+    if len(source.folders) > 1:
+        raise UserError(f"{source.location} names {len(source.folders)} folders; extract from each into its own")
+    stream = stream or re.sub(r"[^a-z0-9]+", "_", backbone.lower())
+    _check_stream_name(stream, kind, source)
+    target = pick_device(device)
+    claim_folder(out)
+
+    maker: StreamMaker
+    if backbone == "verbs":
+        maker = Verbs(source, _path(verbs))
+    elif backbone == "caption_file":
+        maker = CaptionFile(source, _path(annotations), format, _path(videos))
+    elif backbone == "detections":
+        maker = Detections(source, from_stream, regions)
+    else:
+        with seeded(0):  # So that random weights, if asked for, are the same for every split.
+            network = _frame_network(kind, backbone, weights, rate or 1.0, size, window, regions)
+        warn_if_coarse(source, network.extractor)
+        maker = FromFrames(source, network, target, batch_frames, workers, decoder)
+
+    report = store(maker, stream, out)
+    if maker.without_texts:
+        remedy = "; for other verbs or another language, list them in --verbs FILE" if kind == "actions" else ""
+        log.warning(f"{maker.without_texts} of the {report.videos} videos have no {kind.replace('_', ' ')}{remedy}")
+    return report
+
+
+def _frame_network(
+    kind: StreamKind,
+    name: str,
+    weights: str | None,
+    rate: float,
+    size: int | None,
+    window: int | None,
+    regions: int | None,
+) -> FrameNetwork:
+    if kind == "regions":
+        return build_detector(name, weights, rate=rate, size=size, regions=regions)
+    if kind == "dense_captions":
+        return Captioner(weights, rate=rate, size=size, regions=regions)
+    if is_random_unasked(name, weights):
+        raise UserError("tiny has no published weights; give --weights a file, or `random` if you mean that")
+    return build_backbone(name, weights, rate=rate, size=size, window=window)
+
+
+def _check_flags(backbone: str, taken: tuple[str, ...], given: dict[str, object]) -> None:
+    if "+" in backbone and (others := [part for part in backbone.split("+") if part in _OTHERS]):
+        raise UserError(f"only features are concatenated; extract {others[0]} in a command of its own")
+    for flag, value in given.items():
+        if value is not None and flag not in taken:
+            raise UserError(f"--backbone {backbone} takes no --{flag}; its flags are --{', --'.join(taken)}")
+        if isinstance(value, int | float) and not 0 < value < math.inf:
+            raise UserError(f"--{flag} is {value}; it must be above zero")
+
+
+def _check_stream_name(stream: str, kind: StreamKind, source: ShardSet) -> None:
+    if not re.fullmatch(r"[a-z0-9_]+", stream):
+        raise UserError(f"the stream name {stream!r} may hold only lower-case letters, digits and underscores")
+    if stream in (AUTO, "none") or (stream == TINY and kind != "features"):
+        raise UserError(f"the stream name {stream!r} has a meaning of its own in recipes; choose another --stream")
+    if stream in source.streams and (held := source.streams[stream].kind) != kind:
+        raise UserError(f"{source.location} has {held} named {stream}, which this would hide; choose another --stream")
+
+
+def _path(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path)

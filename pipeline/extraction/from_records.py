@@ -1,0 +1,124 @@
+"""Streams of texts that need no video: verbs from the captions, and dense captions from a file or from detections."""
+
+import logging
+import mimetypes
+import posixpath
+from abc import abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from datamodules.errors import BadSample, UserError
+from datamodules.formats import read_annotations
+from datamodules.record import Caption, Source
+from datamodules.shards.manifest import Extractor
+from datamodules.shards.shardset import ShardSet
+from datamodules.shards.stored import StoredRecord
+from datamodules.shards.writer import Problem, encode_texts, key_for
+from pipeline.backbones.catalogue import file_label
+from pipeline.extraction.storing import Made, StreamMaker
+from pipeline.streams.choosing import AUTO, stored_stream
+from pipeline.streams.detected import Regions
+from pipeline.streams.verbs import Lexicon
+from pipeline.streams.wording import describe_regions, wording_extractor
+
+log = logging.getLogger("vidlang")
+
+DEFAULT_CAPTIONS_A_ROW = 5
+
+
+class _FromRecords(StreamMaker):
+    @abstractmethod
+    def texts_of(self, stored: StoredRecord) -> list[Caption]: ...
+
+    def make(self, shard: int) -> Generator[Made, None, None]:
+        for number in range(self.source.counts[shard]):
+            stored = self.source.read(shard, number)
+            try:
+                record, texts = stored.record, self.texts_of(stored)
+            except BadSample as error:
+                yield Problem(stored.key, str(error))
+            else:
+                self.without_texts += not texts
+                yield record, encode_texts(texts, record.duration)
+
+
+class Verbs(_FromRecords):
+    def __init__(self, source: ShardSet, verbs: Path | None) -> None:
+        self.lexicon = Lexicon.english() if verbs is None else Lexicon.read(verbs)
+        super().__init__(source, self.lexicon.extractor)
+
+    def texts_of(self, stored: StoredRecord) -> list[Caption]:
+        return self.lexicon.actions(stored.record.captions)
+
+
+class Detections(_FromRecords):
+    def __init__(self, source: ShardSet, stream: str | None, most: int | None) -> None:
+        self.stream = stored_stream(source, "regions", stream or AUTO)
+        self.detector, self.most = source.streams[self.stream], most or DEFAULT_CAPTIONS_A_ROW
+        if len(self.detector.class_names) != self.detector.classes:
+            raise UserError(f"the manifest does not name the classes of {self.stream}; extract those regions again")
+        super().__init__(source, wording_extractor(self.detector))
+
+    def texts_of(self, stored: StoredRecord) -> list[Caption]:
+        table = stored.rows(self.stream, self.detector)
+        rows = (Regions.unpacked(table.read(row, row + 1)[0], self.detector.width) for row in range(len(table)))
+        phrases = [describe_regions(regions, self.detector)[: self.most] for regions in rows]
+        return timed_by_row(phrases, self.detector.rate, stored.record.duration)
+
+
+class CaptionFile(_FromRecords):
+    def __init__(self, source: ShardSet, annotations: Path | None, format: str | None, videos: Path | None) -> None:
+        if annotations is None:
+            raise UserError("--backbone caption_file needs the table of dense captions; name it with --annotations")
+        # The readers look for each video only to name it, and here the videos may be long gone.
+        with TemporaryDirectory() as nowhere:
+            folder = videos or Path(nowhere)
+            try:
+                listed = list(read_annotations(format or "table", annotations, folder))
+            except UserError as error:
+                raise UserError(str(error).replace(nowhere, "a folder named with --videos")) from error
+        self.by_key = _by_key(listed, folder)
+        known = {self.by_key[stored.key].record.video_id for stored in source if stored.key in self.by_key}
+        if not known:
+            raise UserError(
+                f"{annotations} describes none of the videos in {source.location}: it has ids such as "
+                f"{listed[0].record.video_id!r}, and the shards keys such as {source[0].key!r}. "
+                "Name each video as the annotations given to `vidlang prepare` did"
+            )
+        if others := [item.record.video_id for item in listed if item.record.video_id not in known]:
+            log.warning(f"{len(others)} videos of {annotations}, such as {others[0]}, are not in {source.location}")
+        label = file_label(annotations) if annotations.is_file() else annotations.resolve().name
+        super().__init__(source, Extractor("caption_file", label, 0, size=0, window=0, kind="dense_captions"))
+
+    def texts_of(self, stored: StoredRecord) -> list[Caption]:
+        if (listed := self.by_key.get(stored.key)) is None:
+            return []
+        duration = stored.record.duration
+        kept, dropped = [], list(listed.dropped)
+        for caption in listed.record.captions:
+            if caption.start is not None and caption.start >= duration:
+                dropped.append(f"a dense caption starts at {caption.start:g} s and the video ends at {duration:g} s")
+            else:
+                kept.append(caption)
+        self.dropped_captions += [Problem(stored.key, reason) for reason in dropped]
+        return kept
+
+
+def _by_key(listed: Sequence[Source], folder: Path) -> dict[str, Source]:
+    """Whether an id keeps its extension depends on the files that `prepare` saw, so either spelling is found."""
+    by_key = {key_for(item.record.video_id): item for item in listed}
+    for item in listed:
+        if item.path.is_relative_to(folder):
+            name = item.path.relative_to(folder).as_posix()
+            by_key.setdefault(key_for(name), item)
+            if (mimetypes.guess_type(name)[0] or "").startswith("image/"):
+                by_key.setdefault(key_for(posixpath.splitext(name)[0]), item)
+    return by_key
+
+
+def timed_by_row(rows: Iterable[Sequence[str]], rate: float, duration: float) -> list[Caption]:
+    """Each row's texts, lasting as long as that row does. The last row ends with the video."""
+    rows = list(rows)
+    edges = [*(round(row / rate, 6) for row in range(len(rows))), duration]
+    return [Caption(text, edges[row], edges[row + 1]) for row, texts in enumerate(rows) for text in texts]
