@@ -95,7 +95,8 @@ def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
 def warn_if_coarse(shards: ShardSet, extractor: Extractor) -> None:
     stored, fps = shards.video, extractor.rate * extractor.window
     if stored and (stored.short_side < extractor.size or stored.fps < 0.99 * fps):
-        remedy = " If the sources are finer, prepare them again with `--for RECIPE`." if stored.reencoded else ""
+        flag = "--for RECIPE" if extractor.kind == "features" else f"--short_side {extractor.size}"
+        remedy = f" If the sources are finer, prepare them again with `{flag}`." if stored.reencoded else ""
         log.warning(
             f"{shards.location} is coarser than asked for: {stored.short_side} pixels at {stored.fps:g} fps, where "
             f"{extractor.name} takes {extractor.size} pixels at {fps:g} fps. Frames are enlarged or repeated.{remedy}"

@@ -4,7 +4,7 @@ import logging
 import mimetypes
 import posixpath
 from abc import abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -117,8 +117,7 @@ def _by_key(listed: Sequence[Source], folder: Path) -> dict[str, Source]:
     return by_key
 
 
-def timed_by_row(rows: Iterable[Sequence[str]], rate: float, duration: float) -> list[Caption]:
+def timed_by_row(rows: Sequence[Sequence[str]], rate: float, duration: float) -> list[Caption]:
     """Each row's texts, lasting as long as that row does. The last row ends with the video."""
-    rows = list(rows)
     edges = [*(round(row / rate, 6) for row in range(len(rows))), duration]
     return [Caption(text, edges[row], edges[row + 1]) for row, texts in enumerate(rows) for text in texts]

@@ -9,31 +9,31 @@ VERBS = """
     debone decorate defend deflate deglaze defrost deliver demonstrate descend describe detach dice dip disassemble
     discard disconnect discuss dismount dissolve distribute dive divide dodge drag drain drape dredge dribble drift
     drill drip drizzle drop dry dump dunk edit embroider emulsify enter erase escape examine exercise exhale exit
-    explain explode extend fasten fetch fill fillet fit fix flatten flex flick flip float fluff fold follow fry
+    explain explode extend fasten fetch fill fillet fit fix flash flatten flex flick flip float fluff fold follow fry
     gallop garnish gather glaze glide glue grab grasp grate grease greet grill grip hammer harvest haul hike hop hover
     hug hunt ignite inflate inhale inject insert inspect install interview introduce jog join juggle jump kick kiss
     knead kneel knit knock laugh launch lean lick lift listen load look loosen lower lunge marinate march mash massage
-    measure melt mend mince mix moisten mop mould mount move mow nod open operate pack paddle paint pass pat pedal peel
-    perform pick pierce pinch play pluck plug plunge poach point poke polish pop pose pour practise pray preheat
-    prepare press print prune pry pull pump punch puree push race raise rake reach react record reduce refill
-    refrigerate reheat release remove repair replace rescue rinse rip roast roll rotate rub sail saute scan scatter
-    scoop scramble scrape scratch scream screw scribble scroll scrub seal sear select separate serve sharpen shave
-    shout shovel shred shuffle shut sieve sift simmer sip skate sketch ski skim skip slam slap slice slip smash smear
-    smell smile sneeze sniff snip soak soften solder solve sort splash split spray spread sprinkle sprint squat
+    measure melt mend mince mix moisten mop mould mount move mow narrate nod open operate pack paddle paint pass pat
+    pedal peel perform pick pierce pinch place play pluck plug plunge poach point poke polish pop pose pour practise
+    pray preheat prepare press print prune pry pull pump punch puree push race raise rake reach react record reduce
+    refill refrigerate reheat release remove repair replace rescue rinse rip roast roll rotate rub sail saute scan
+    scatter scoop scramble scrape scratch scream screw scribble scroll scrub seal sear select separate serve sharpen
+    shave shout shovel shred shuffle shut sieve sift simmer sip skate sketch ski skim skip slam slap slice slip smash
+    smear smell smile sneeze sniff snip soak soften solder solve sort splash split spray spread sprinkle sprint squat
     squeeze squirt stab stack staple steer stir stitch stomp straighten strain stretch strip stroke stroll strum stumble
     submerge surf swallow sway swipe swirl tackle talk tap taste thaw thicken tickle tie tighten tilt toss touch tow
     trace transfer travel trim trot tuck tug tumble turn twirl twist type unbox unfold unload unlock unpack unplug
-    unroll unscrew untie unwrap unzip vacuum wade walk wash watch wave weigh weld whip whisk whisper whistle wiggle
-    wipe wrap wrestle yawn yell zip zoom
+    unroll unscrew untie unwrap unzip vacuum wade walk wash watch wave weigh weld whip whisk whisper whistle wiggle wipe
+    wrap wrestle yawn yell zip zoom
 """
 
 NOUN_LIKE_VERBS = """
     bat bike block board bolt bowl box brown butter cap clamp clip coat colour color comb cool core cream crease cross
     cycle dress drum dust dye empty file film filter fire fish flour form frost hand heat hook ice iron juice knot label
-    ladle land layer level light line lock loop mark microwave milk mold nail oil park paste pin pipe pitch place plant
-    plate pound practice present pulse rest rock row salt sand saw scale score season shape shell shower sign smoke
-    smooth snap soap spoon stain stamp steam step stuff style switch tape test thread tip toast top train tune
-    warm water wax wire zest
+    ladle land layer level light line lock loop mark microwave milk mold nail oil park paste pin pipe pitch plant plate
+    pound practice present pulse rest rock row salt sand saw scale score season shape shell shower sign smoke smooth
+    snap soap spoon stain stamp steam step stuff style switch tape test thread tip toast top train tune warm water wax
+    wire zest
 """
 """Their plain and -s forms are more often nouns or adjectives, so they count only where a verb is expected."""
 

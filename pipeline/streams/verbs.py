@@ -87,8 +87,8 @@ def _is_verb(before: str, word: str, after: str, base: str, follows_verb: bool) 
     if after == "of" and not ongoing:
         return False  # "thin slices of"
     if word in english.AMBIGUOUS_FORMS or (base in _NOUN_LIKE and word in (base, f"{base}s", f"{base}es")):
-        opens_clause = before in english.CLAUSE_OPENERS
-        return after in english.OBJECTS or (opens_clause and after in english.AFTER_VERBS)  # "oil the pan"
+        commands = before in english.CLAUSE_OPENERS and (after in english.AFTER_VERBS or after.endswith("ly"))
+        return commands or after in english.OBJECTS  # "season generously", "oil the pan"
     return True
 
 

@@ -19,9 +19,9 @@ def one_frame_of_each(videos):
 def test_detr_finds_what_real_pictures_show(shared, tmp_path):
     from PIL import Image
 
-    shown = {153299: {"giraffe"}, 219578: {"cat", "dog"}, 297343: {"stop sign"}, 565778: {"train"}}
+    shown = {153299: {"giraffe"}, 219578: {"couch", "dog"}, 297343: {"stop sign"}, 565778: {"train"}}
     for number in shown:
-        picture = np.asarray(Image.open(shared / f"images/coco/val2017/{number:012d}.jpg").convert("RGB"))
+        picture = np.asarray(Image.open(shared / f"data/images/coco/val2017/{number:012d}.jpg").convert("RGB"))
         write_video(tmp_path / f"{number}.mp4", picture[None, : len(picture) // 2 * 2, : picture.shape[1] // 2 * 2], 1)
     (tmp_path / "table.csv").write_text("video,caption\n" + "".join(f"{number}.mp4,a picture\n" for number in shown))
     prepare("table", tmp_path / "table.csv", tmp_path, tmp_path / "shards", workers=0)

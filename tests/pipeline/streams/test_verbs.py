@@ -15,6 +15,7 @@ from tests.support import cli
         ("she taped the box and tapped it", "tape tap"),
         ("we\N{RIGHT SINGLE QUOTATION MARK}ll water the plants with water", "water"),
         ("Oil the pan and pour in olive oil", "oil pour"),
+        ("place chicken in a bowl and season generously", "place season"),
         ("add chopped onions and a pinch of baking soda", "add"),
         ("cut it into slices by pressing the cut side", "cut press"),
         ("a red cross moves left on a brown background", "move"),
