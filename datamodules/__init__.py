@@ -5,6 +5,7 @@ from datamodules.exports import lazy_exports
 _PUBLIC = {
     "batching": ["BatchPlan"],
     "checking": ["check"],
+    "clips": ["draw_bag"],
     "errors": ["BadSample", "StorageError", "UserError"],
     "media": ["Encoding"],
     "preparing": ["prepare"],

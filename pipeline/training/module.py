@@ -147,6 +147,11 @@ class PretrainingModule(LightningModule):
         self.adam = Adam(groups, self.settings.optimizer)
         return self.adam
 
+    def choose_task(self) -> None:
+        """Called before each step, ahead of Lightning's hooks."""
+        self.network.step = self.state.step
+        self._choose_objectives(self.settings.stage.weights_at(self.settings.seed, self.state.step))
+
     def on_train_batch_start(self, batch: ForwardPass[Any], batch_idx: int) -> None:
         if batch.index:
             return
@@ -154,8 +159,6 @@ class PretrainingModule(LightningModule):
         step = self.state.step - settings.steps.start
         self.learning_rate = learning_rate_at(settings.stage, step, len(settings.steps))
         self.adam.begin_step(step, self.learning_rate)
-        self.network.step = self.state.step
-        self._choose_objectives(settings.stage.weights_at(settings.seed, self.state.step))
         self.step_losses = torch.zeros(len(self.weights), device=self.parallelism.cluster.device)
         if self.pooled and settings.plan.passes > 1:
             with torch.no_grad():

@@ -72,9 +72,10 @@ class Supervisor(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: ForwardPass[Any], _: int) -> None:
         assert isinstance(module, PretrainingModule)
-        self._meter.pass_starts(
-            len(batch.keys), None if batch.filler else module.network.total_work(batch.batch, module.weights)
-        )
+        if not batch.index:
+            module.choose_task()
+        work = None if batch.filler else module.network.total_work(batch.batch, module.weights)
+        self._meter.pass_starts(len(batch.keys), work)
         self._keys += batch.keys
         self._skips += batch.skips
 
