@@ -133,9 +133,30 @@ def learned(model, folder):
     return result, Bench(start.recipe, pipeline.load(folder / f"run-{model}"), ShardSet(held_out)), start.saved.build()
 
 
+def watch(module):
+    """A list that gets what `module` returns from now on."""
+    outputs = []
+    module.register_forward_hook(lambda _, __, output: outputs.append(output))
+    return outputs
+
+
 def outputs_of(module, call):
     """What `module` returned each time that it ran during `call`."""
     outputs = []
     with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
         call()
     return outputs
+
+
+def with_streams(shards, folder, *backbones):
+    """Shards that add each backbone's stream in turn."""
+    for backbone in backbones:
+        pipeline.extract(shards, backbone, folder / backbone, workers=0)
+        shards = folder / backbone
+    return shards
+
+
+def balanced_accuracy(logits, labels):
+    """The mean of the accuracies on matched and on mismatched pairs. Any blind guess gives a half."""
+    right = (logits.argmax(1) == labels).float()
+    return float(right[labels == 0].mean() + right[labels == 1].mean()) / 2

@@ -11,14 +11,16 @@ import pytest
 from launch.arguments import build_parser
 from launch.cli import split_overrides
 from pipeline import load_recipe
+from tests.every_model import MODELS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def test_every_recipe_key_is_documented():
-    recipe = load_recipe("univl/paper")
-    text = (ROOT / "docs" / "recipes.md").read_text() + (ROOT / "docs" / "models" / "univl.md").read_text()
+@pytest.mark.parametrize("model", MODELS)
+def test_every_recipe_key_is_documented(model):
+    recipe = load_recipe(f"{model}/paper")
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("recipes", "objectives", f"models/{model}"))
     sections = [value for value in (*vars(recipe).values(), *recipe.stages.values()) if dataclasses.is_dataclass(value)]
     keys = {field.name for section in sections for field in dataclasses.fields(section)}
     assert len(keys) > 50 and not {key for key in keys if not re.search(rf"[`.]{key}`", text)}

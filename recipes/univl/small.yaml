@@ -1,13 +1,13 @@
-# UniVL for a laptop or one GPU: a two-layer BERT, and frozen ResNet-18 features, stored or made on the fly.
+# UniVL for a laptop or one GPU: a six-layer sentence encoder, and frozen ResNet-18 features, stored or made on the fly.
 # Set for a few thousand captioned clips. For narration, which often describes a neighbouring moment, add
 # `--data.bag_size 3`; for a much longer run, lower the weight decay.
 architecture: univl
 model:
-  text_weights: google/bert_uncased_L-2_H-128_A-2
-  width: 128
-  heads: 2
-  feedforward_width: 512
-  text_layers: 2
+  text_weights: sentence-transformers/all-MiniLM-L6-v2
+  width: 384
+  heads: 12
+  feedforward_width: 1536
+  text_layers: 6
   video_layers: 1
   cross_layers: 1
   decoder_layers: 1
@@ -17,21 +17,22 @@ data: {bag_size: 1, max_tokens: 32}
 optimizer: {weight_decay: 1.0}
 stages:
   encoders:
-    steps: 400
+    steps: 200
     global_batch_size: 128
     group_size: 16
     groups_per_pass: 8
-    learning_rate: 0.001
+    learning_rate: 0.0005
+    learning_rate_scales: {text_encoder: 0.2}
     objectives: {mil_nce: 1}
     global_negatives: [mil_nce]
   joint:
-    steps: 100
+    steps: 40
     global_batch_size: 128
     group_size: 4
     groups_per_pass: 32
     learning_rate: 0.0005
     # The new parts learn at the full rate, and the two encoders keep what the first stage taught them.
-    learning_rate_scales: {text_encoder: 0.1, video_encoder: 0.1}
+    learning_rate_scales: {text_encoder: 0.02, video_encoder: 0.05}
     objectives: {mil_nce: 4, mlm: 1, mfm_nce: 1, lr: 1, align: 1}
     global_negatives: [mil_nce]
     data: {text_deletion_rate: 0.15}

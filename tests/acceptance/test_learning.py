@@ -5,7 +5,7 @@ import math
 import pytest
 
 import pipeline
-from tests.every_model import MODELS, SHORT, learned
+from tests.every_model import MODELS, SHORT, learned, with_streams
 from tests.support import curve
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(1800), pytest.mark.parametrize("model", MODELS)]
@@ -24,5 +24,6 @@ def test_the_tiny_recipe_learns(model, demo_folder):
 
 
 def test_the_small_recipe_takes_steps(model, narrated, tmp_path):
-    pipeline.train(f"{model}/small", narrated, tmp_path, SHORT | {"trainer.steps": 2, "checkpoint.keep_last": 1})
-    assert [math.isfinite(row["gradient_norm"]) for row in curve(tmp_path)] == [True, True]
+    shards = with_streams(narrated, tmp_path, "colour_regions", "verbs", "detections")
+    pipeline.train(f"{model}/small", shards, tmp_path / "run", SHORT | {"trainer.steps": 2, "checkpoint.keep_last": 1})
+    assert [math.isfinite(row["gradient_norm"]) for row in curve(tmp_path / "run")] == [True, True]

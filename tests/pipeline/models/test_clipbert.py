@@ -22,7 +22,7 @@ from pipeline.models.clipbert.network import ClipBERT
 from pipeline.models.clipbert.reader import SparseReader
 from pipeline.models.pairs import Pairs
 from pipeline.training.stage import trainable_network
-from tests.every_model import SHORT, Bench, ShortRun, learned
+from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, watch
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
 from tests.support import curve, saved_tensors
 
@@ -75,12 +75,6 @@ def clean(*sentences):
     return [Text(np.array(ids), np.array(ids), np.zeros(len(ids), dtype=bool)) for ids in sentences]
 
 
-def outputs_of(module):
-    outputs = []
-    module.register_forward_hook(lambda _, __, output: outputs.append(output))
-    return outputs
-
-
 class GivenGrids(torch.nn.Module):
     """The reference starts from the CNN's output."""
 
@@ -103,7 +97,7 @@ def assert_matches(ours, theirs):
 @pytest.mark.parametrize("sampled", ["", "sampled."])
 def test_states_and_losses_match_the_authors_code(folder, imported, sampled):
     case, network, texts = reference(folder, imported)
-    cells, words, matches = map(outputs_of, (network.grid_embedding, network.word_head, network.match_head))
+    cells, words, matches = map(watch, (network.grid_embedding, network.word_head, network.match_head))
     kept = np.tile(case["in.kept_cells"].numpy() if sampled else np.arange(12), (3, 1))
     batch = collate(case["in.grid"][:, None].numpy(), kept, texts, case["in.match_labels"].numpy(), 1)
     losses = network(batch, OBJECTIVES).by_group
@@ -162,7 +156,7 @@ def test_the_resnet_equals_timms_with_frozen_norms(name, style):
             block.conv1.stride, block.conv2.stride = (2, 2), (1, 1)
     else:
         pixels = pixels / (255 * torch.tensor([0.229, 0.224, 0.225]))
-    expected, maps = theirs.forward_features(pixels.permute(0, 3, 1, 2)), outputs_of(ours.backbone)
+    expected, maps = theirs.forward_features(pixels.permute(0, 3, 1, 2)), watch(ours.backbone)
     grid = ours(frames)
     torch.testing.assert_close(maps[0], expected, rtol=1e-3, atol=1e-4 * expected.max().item())
     assert maps[0].is_contiguous(memory_format=torch.channels_last)
@@ -185,7 +179,7 @@ def test_the_early_stages_stay_frozen_and_the_rest_of_the_cnn_trains(narrated):
 )
 def test_clips_are_scored_alone_and_their_logits_fused(fusion, fuse):
     network, clips, texts = random_network(clip_fusion=fusion), random_clips(2, 3), clean([2, 7, 3], [2, 8, 9, 3])
-    logits = outputs_of(network.match_head)
+    logits = watch(network.match_head)
 
     def fused(text, some):
         for clip in some:
@@ -203,7 +197,7 @@ def test_clips_are_scored_alone_and_their_logits_fused(fusion, fuse):
 def test_added_objectives_get_the_same_sequences_and_frames_have_no_order():
     network, clips, texts = random_network(), random_clips(2, 1), clean([2, 7, 3], [2, 8, 9, 3], [2, 3], [2, 5, 3])
     batch = collate(clips, np.tile(np.arange(4), (2, 1)), texts, np.ones(4, dtype=bool), 1)
-    states = outputs_of(network.bert.encoder)
+    states = watch(network.bert.encoder)
     network(batch, OBJECTIVES)
     pairs = Pairs.of([text.ids for text in texts], [1, 1], members=(np.arange(4), np.array([0, 0, 1, 1])))
     encoded = network.encode_pairs(pairs, network.features(batch.video.flip(1)))
@@ -212,7 +206,7 @@ def test_added_objectives_get_the_same_sequences_and_frames_have_no_order():
 
 def test_masked_words_and_dropped_cells_cannot_leak():
     network, grids = random_network(), np.random.default_rng(0).normal(size=(1, 1, 1, 2, 2, 16)).astype(np.float32)
-    network.cnn, logits = GivenGrids(), outputs_of(network.word_head)
+    network.cnn, logits = GivenGrids(), watch(network.word_head)
     for word, changed_cell in ((7, (1, 0)), (8, (0, 1)), (7, (0, 0))):
         text, changed = Text(np.array([2, word, 3]), np.array([2, 4, 3]), np.array([False, True, False])), grids.copy()
         changed[..., *changed_cell, 0] += 1
@@ -317,8 +311,7 @@ def test_matching_beats_chance_on_held_out_clips(demo_folder):
     with torch.enable_grad():
         _, held_out, _ = learned("clipbert", demo_folder)
     network, builder = held_out.saved.build(), held_out.builder(("match",))
-    batch, logits = builder.collate(held_out.groups(builder, 10)), outputs_of(network.match_head)
-    network(batch, ("match",))
-    right, labels = (logits[0].argmax(1) == batch.matches.labels).float(), batch.matches.labels
-    print("matching accuracy", right[labels == 1].mean(), right[labels == 0].mean())
-    assert (right[labels == 1].mean() + right[labels == 0].mean()) / 2 > 0.75
+    batch = builder.collate(held_out.groups(builder, 10))
+    (logits,) = outputs_of(network.match_head, lambda: network(batch, ["match"]))
+    print("matching accuracy", accuracy := balanced_accuracy(logits, batch.matches.labels))
+    assert accuracy > 0.75

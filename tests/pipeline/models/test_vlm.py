@@ -24,7 +24,7 @@ from pipeline.models.vlm.config import VLMConfig, VLMData
 from pipeline.models.vlm.network import VLM
 from pipeline.objectives.matching import diagonal_cross_entropy
 from pipeline.tokenizer import TextTokenizer
-from tests.every_model import SHORT, Bench
+from tests.every_model import SHORT, Bench, watch
 from tests.support import WORDS, curve
 
 TOKENIZER = TextTokenizer.counted(WORDS, 100)
@@ -51,12 +51,6 @@ def network():
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return network
-
-
-def outputs_of(module):
-    outputs = []
-    module.register_forward_hook(lambda _, __, output: outputs.append(output))
-    return outputs
 
 
 def drawn_pairs(count, seed=0, **data):
@@ -93,7 +87,7 @@ def assert_matches(ours, theirs):
 
 def test_mtm_matches_the_authors_code(folder, imported):
     reference, network = Reference(folder), imported.build()
-    case, states, heads = reference.case, outputs_of(network.bert.encoder), outputs_of(network.token_head)
+    case, states, heads = reference.case, watch(network.bert.encoder), watch(network.token_head)
     hidden = [row[real].bool().numpy() for row, real in zip(case["in.frame_selected"], reference.frames, strict=True)]
     selected = [labels >= 0 for labels in reference.sentences("in.mlm_labels")]
     texts = reference.sentences("in.ids"), reference.sentences("in.ids_masked"), selected
@@ -107,7 +101,7 @@ def test_mtm_matches_the_authors_code(folder, imported):
 
 def test_isolated_attention_matches_the_authors_code(folder, imported):
     reference, network = Reference(folder), imported.build()
-    case, states = reference.case, outputs_of(network.bert.encoder)
+    case, states = reference.case, watch(network.bert.encoder)
     (ids, text), (video, frames) = pack(reference.sentences("in.ids")), pack(reference.videos)
     texts, videos = network.embed_text(ids, Pattern.full(text)), network.embed_video(video, Pattern.full(frames))
     assert_matches(states[0][text.position > 0], reference.states("out.isolated_states", "text"))
@@ -120,7 +114,7 @@ def test_isolated_attention_matches_the_authors_code(folder, imported):
 
 def test_causal_attention_matches_the_authors_code(folder, imported):
     reference, network = Reference(folder), imported.build()
-    states, captions = outputs_of(network.bert.encoder), [ids[1:] for ids in reference.sentences("in.causal_ids")]
+    states, captions = watch(network.bert.encoder), [ids[1:] for ids in reference.sentences("in.causal_ids")]
     logits = network.next_word_logits(CausalBatch.of(captions, reference.videos))
     assert_matches(states[0], reference.states("out.causal_states", "cls frames sep text"))
     assert_matches(logits, network.token_head(reference.states("out.causal_states", "text"))[1])
@@ -161,7 +155,7 @@ def test_a_file_cut_short_or_with_too_few_positions_is_refused(folder, tmp_path)
 
 
 def test_mtm_equals_its_formula_in_each_group(network):
-    pairs, heads = drawn_pairs(8, frame_mask_rate=0.4), outputs_of(network.token_head)
+    pairs, heads = drawn_pairs(8, frame_mask_rate=0.4), watch(network.token_head)
     losses = network(collate(pairs, 2), ("mtm",)).by_group["mtm"]
     for loss, group in zip(losses, (pairs[:4], pairs[4:]), strict=True):
         network(collate(group, 1), ("mtm",))
@@ -187,7 +181,7 @@ def test_mmm_hides_one_whole_side_of_half_the_clips():
 
 
 def test_masked_words_and_frames_cannot_leak(network):
-    pairs, states = drawn_pairs(8), outputs_of(network.bert.encoder)
+    pairs, states = drawn_pairs(8), watch(network.bert.encoder)
     others = [replace(p, ids=p.ids + p.selected_words, video=p.video + p.selected_frames[:, None]) for p in pairs]
     visible = [replace(pair, video=pair.video + ~pair.selected_frames[:, None]) for pair in pairs]
     losses = [network(collate(some, 1), ("mtm",)).by_group["mtm"] for some in (pairs, others, visible)]
@@ -205,7 +199,7 @@ def test_a_caption_token_sees_the_clip_and_no_later_token(network):
 
 
 def test_added_objectives_get_the_sequence_that_mtm_trains_on(network):
-    pairs, states = drawn_pairs(4), outputs_of(network.bert.encoder)
+    pairs, states = drawn_pairs(4), watch(network.bert.encoder)
     network(batch := collate(pairs, 1), ("mtm",))
     words, frames, _ = batch.joint.split(states[0])
     plain = Pairs.of([p.masked_ids for p in pairs], batch.frames.lengths.tolist(), hidden=batch.frame_selected.numpy())

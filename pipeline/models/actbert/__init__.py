@@ -1,0 +1,1 @@
+"""ActBERT: streams of words, actions and regions, joined by tangled blocks."""

@@ -1,0 +1,1 @@
+"""DeCEMBERT: one BERT over frames, dense captions and a window of narration."""

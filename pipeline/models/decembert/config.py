@@ -1,0 +1,63 @@
+"""The `model` and `data` sections of a DeCEMBERT recipe. The defaults are the paper's."""
+
+from dataclasses import dataclass
+
+from datamodules.errors import UserError
+from pipeline.config.sections import require_at_least, require_shares
+from pipeline.models.base import ModelConfig
+from pipeline.objectives.constrained_attention import Normalisation
+
+NO_STREAM = "none"
+
+
+@dataclass(frozen=True)
+class DeCEMBERTConfig(ModelConfig):
+    norm_eps: float = 1e-5
+    text_layers: int = 12
+    """BERT's layers, which read frames and text together."""
+    video_layers: int = 1
+    text_positions: int = 512
+    video_positions: int = 512
+    projection_width: int = 1024
+    """Between the two linear maps of a frame's feature."""
+    attention_normalisation: Normalisation = "softmax"
+    """How the attention that three captions get becomes the distribution whose entropy is the loss."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, "model.", text_layers=1, video_layers=1, projection_width=1)
+
+
+@dataclass(frozen=True)
+class DeCEMBERTData:
+    min_window: int = 3
+    """The number of consecutive ASR captions is drawn between this and `max_window`."""
+    max_window: int = 8
+    caption_tokens: int = 12
+    """For each caption of a window, and for the task name, with the closing `[SEP]`."""
+    max_tokens: int = 48
+    """For a caption that stands alone, as an untimed one or a query does."""
+    task_label: str | None = "task"
+    """The record's label that names its task."""
+    dense_captions: str = "auto"
+    """A stored stream's name; "auto" for the one that the shards have; "tiny" to word them from the frames; "none"."""
+    dense_frames: int = 7
+    dense_captions_per_frame: int = 5
+    dense_tokens: int = 210
+    word_mask_rate: float = 0.15
+    mismatch_rate: float = 0.5
+    same_video_rate: float = 0.5
+    """The share of mismatched pairs whose text is another window of the same video."""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, "data.", min_window=3, caption_tokens=2, max_tokens=3, dense_tokens=2)
+        require_at_least(self, "data.", dense_frames=1, dense_captions_per_frame=1)
+        if self.max_window < self.min_window:
+            raise UserError(f"data.max_window {self.max_window} is below data.min_window {self.min_window}; raise it")
+        require_shares(self, "data.")
+
+    @property
+    def most_text_tokens(self) -> int:
+        narration = max(self.max_tokens, 1 + self.max_window * self.caption_tokens)
+        task = self.caption_tokens if self.task_label else 0
+        return (0 if self.dense_captions == NO_STREAM else self.dense_tokens) + narration + task

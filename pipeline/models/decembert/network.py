@@ -1,0 +1,186 @@
+"""DeCEMBERT (Tang et al., 2021): one BERT over frames, dense captions and narration, with a loss on its attention.
+
+Departures from the authors' code are listed in docs/models/decembert.md.
+"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from datamodules.loading import to_device
+from pipeline.layers.attention import Pattern
+from pipeline.layers.embeddings import Placement, TextEncoder
+from pipeline.layers.heads import TiedHead
+from pipeline.layers.packing import pack
+from pipeline.layers.pretrained import TextWeights
+from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm, initialise_like_bert
+from pipeline.models.base import Losses, Network, Work
+from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequences
+from pipeline.models.decembert.config import DeCEMBERTConfig
+from pipeline.models.decembert.reader import DescribedClip
+from pipeline.models.pairs import Pairs, PairStates
+from pipeline.objectives.completion import classification_loss
+from pipeline.objectives.constrained_attention import AttentionBlocks, caption_attention, constrained_attention_loss
+from pipeline.objectives.one_hot import one_hot_loss
+
+_SEQUENCES_AT_ONCE = 128
+
+
+class VideoEncoder(nn.Module):
+    def __init__(self, config: DeCEMBERTConfig, feature_width: int) -> None:
+        super().__init__()
+        self.projection = nn.Sequential(
+            LayerNorm(feature_width, config.norm_eps),
+            nn.Linear(feature_width, config.projection_width),
+            nn.Linear(config.projection_width, config.width),
+        )
+        self.placement = Placement(config, config.video_positions, types=1)
+        self.encoder = Encoder(config, config.video_layers)
+
+    def forward(self, features: Tensor, frames: Pattern) -> Tensor:
+        return self.encoder(self.placement(self.projection(features), frames.queries.position), frames)
+
+
+class WatchedLayer(Layer):
+    """A BERT layer that also tells how strongly frames and captions attend to each other.
+
+    That is an output of the layer, made from the layer's own queries and keys, so it is recomputed and sharded with it.
+    """
+
+    def __init__(self, config: DeCEMBERTConfig) -> None:
+        super().__init__()
+        self.attention = Attention(config)
+        self.feedforward = FeedForward(config)
+
+    def forward(self, states: Tensor, pattern: Pattern, blocks: AttentionBlocks | None) -> tuple[Tensor, Tensor | None]:
+        attention, heads = self.attention, self.attention.config.heads
+        query, key_value = attention.query(states), attention.key_value(states)
+        states = self.feedforward(attention.norm(states + attention.branch(query, key_value, pattern)))
+        if blocks is None:
+            return states, None
+        key = key_value.unflatten(1, (2, heads, -1))[:, 0]
+        return states, caption_attention(query.unflatten(1, (heads, -1)), key, blocks)
+
+
+class DeCEMBERT(Network):
+    config: DeCEMBERTConfig
+
+    def __init__(self, config: DeCEMBERTConfig, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__(config, vocabulary_size, feature_width)
+        width = config.width
+        self.video_encoder = VideoEncoder(config, feature_width)
+        self.bert = TextEncoder(config, vocabulary_size, config.text_positions, layers=0)
+        self.bert.encoder.layers.extend(WatchedLayer(config) for _ in range(config.text_layers))
+        self.text_projection = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
+        self.word_head = TiedHead(config, self.bert.words.weight)
+        self.match_head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+        self.apply(initialise_like_bert)
+        for linear in self.text_projection:
+            nn.init.eye_(linear.get_parameter("weight"))  # BERT's layers first see the embeddings that they know.
+
+    def encode(
+        self, frame_states: Tensor, sequences: Sequences, blocks: AttentionBlocks | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The states of the sequences and, given `blocks`, each layer's attention between frames and captions."""
+        text = self._embed_words(sequences.ids, sequences.positions, sequences.types)
+        states = torch.cat([frame_states, text]).index_select(0, sequences.joint.rows)
+        return self._run_layers(states, sequences.joint.pattern, blocks)
+
+    def losses(self, batch: DeCEMBERTBatch, objectives: Collection[str]) -> Losses:
+        frame_states = self.video_encoder(self.features(batch.video), batch.frames)
+        blocks = batch.blocks if "constrained_attention" in objectives else None
+        states, attention = self.encode(frame_states, batch.sequences, blocks)
+        losses = {}
+        if "mlm" in objectives:
+            losses["mlm"] = classification_loss(self.word_head(batch.words.select(states)), batch.words)
+        if "match" in objectives:
+            losses["match"] = one_hot_loss(self.match_logits(states, batch.sequences), batch.matches)
+        if blocks is not None:
+            normalisation = self.config.attention_normalisation
+            losses["constrained_attention"] = constrained_attention_loss(attention, blocks, normalisation)
+        return Losses(losses, {})
+
+    def match_logits(self, states: Tensor, sequences: Sequences) -> Tensor:
+        return self.match_head(sequences.joint.pattern.queries.mean(states)).float()
+
+    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[DescribedClip]) -> Tensor:
+        """The query takes the narration's place, beside each clip's frames and dense captions."""
+        assert self.tokenizer is not None
+        dense, counts = [clip.dense_ids(self.tokenizer) for clip in clips], [len(clip.video) for clip in clips]
+        video, frames = pack([clip.video for clip in clips])
+        video, pattern = to_device((video, Pattern.full(frames)), self.device)
+        frame_states = self.video_encoder(self.features(video), pattern)
+        chunk, scores = max(1, _SEQUENCES_AT_ONCE // len(clips)), []
+        for first in range(0, len(texts), chunk):
+            narration = [text for text in texts[first : first + chunk] for _ in clips]
+            clip_of = np.arange(len(narration)) % len(clips)
+            sequences = to_device(Sequences.of(counts, dense, narration, clip_of), self.device)
+            logits = self.match_logits(self.encode(frame_states, sequences)[0], sequences)
+            scores.append(logits[:, 1] - logits[:, 0])
+        return torch.cat(scores).view(len(texts), len(clips))
+
+    def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
+        """Without dense captions. A word's position depends on its clip, so it is embedded for each of its pairs."""
+        joint, tokens = pairs.joint, pairs.joint.pattern.queries
+        word_rows = joint.part_rows[0]
+        frame_counts = pairs.frames.queries.lengths.index_select(0, pairs.clip_of)
+        positions = (tokens.position + frame_counts.index_select(0, tokens.sequence)).index_select(0, word_rows)
+        ids = pairs.ids.index_select(0, joint.rows.index_select(0, word_rows))
+        words = self._embed_words(ids, positions, torch.full_like(ids, NARRATION_TYPE))
+        frames = self.video_encoder(features.masked_fill(pairs.hidden, 0), pairs.frames)
+        word_sources = len(frames) + torch.arange(len(ids), device=ids.device)
+        rows = (joint.rows - len(pairs.ids)).index_copy(0, word_rows, word_sources)
+        states, _ = self._run_layers(torch.cat([frames, words]).index_select(0, rows), joint.pattern, None)
+        word_states, frame_states = joint.split(states)
+        return PairStates(word_states, frame_states, tokens.mean(states))
+
+    def pair_flops(self, pairs: Pairs) -> int:
+        return self._encoder_flops(pairs.frames, len(pairs.joint.part_rows[0]), pairs.joint.pattern)
+
+    def encoder_parts(self) -> list[nn.Module]:
+        return [self.video_encoder, self.text_projection, self.bert]
+
+    def word_table(self) -> Tensor:
+        return self.bert.words.weight
+
+    def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
+        heads: dict[str, nn.Module] = {"mlm": self.word_head, "match": self.match_head}
+        return [*self.encoder_parts(), *(head for objective, head in heads.items() if objective in objectives)]
+
+    def load_text_weights(self, weights: TextWeights) -> None:
+        weights.initialise(self.bert, self.word_head)
+
+    def work(self, batch: DeCEMBERTBatch, objectives: Collection[str]) -> Work:
+        config, pattern = self.config, batch.sequences.joint.pattern
+        heads = {
+            "mlm": len(batch.words) * self.word_head.flops_per_row,
+            "match": 2 * len(batch.matches) * config.width**2,
+            "constrained_attention": 2 * config.text_layers * config.width * batch.blocks.pattern.pairs
+            if batch.blocks
+            else 0,
+        }
+        flops = self._encoder_flops(batch.frames, len(batch.sequences.ids), pattern)
+        flops += sum(cost for objective, cost in heads.items() if objective in objectives)
+        return Work(pattern.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
+
+    def _embed_words(self, ids: Tensor, positions: Tensor, types: Tensor) -> Tensor:
+        return self.text_projection(self.bert.placement(self.bert.words(ids), positions, types)).float()
+
+    def _run_layers(
+        self, states: Tensor, pattern: Pattern, blocks: AttentionBlocks | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        attention = []
+        for layer in self.bert.encoder.layers:
+            assert isinstance(layer, Layer)
+            states, strengths = layer.run(states, pattern, blocks)
+            if strengths is not None:
+                attention.append(strengths)
+        return states, attention
+
+    def _encoder_flops(self, frames: Pattern, words: int, joint: Pattern) -> int:
+        config = self.config
+        projections = frames.queries.tokens * config.projection_width * (self.feature_width + config.width)
+        projections += 2 * words * config.width**2
+        return 2 * projections + self.video_encoder.encoder.flops(frames) + self.bert.encoder.flops(joint)

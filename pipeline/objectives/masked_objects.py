@@ -1,0 +1,11 @@
+"""ActBERT's masked object modelling."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.objectives.targets import Targets
+
+
+def masked_object_loss(logits: Tensor, detected: Tensor, targets: Targets) -> Tensor:
+    """KL(detector's distribution ‖ model's) for each selected region. Both are `(predictions, classes)`."""
+    return targets.group_means(F.kl_div(logits.float().log_softmax(1), detected.float(), reduction="none").sum(1))

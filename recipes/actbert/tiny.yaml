@@ -1,0 +1,30 @@
+# ActBERT at toy size: trains on any video-caption shards on a CPU and downloads nothing. Its regions are patches of
+# colour and its action labels are verbs of the captions, both derived as it trains.
+architecture: actbert
+model:
+  width: 64
+  heads: 4
+  feedforward_width: 128
+  region_width: 48
+  region_heads: 2
+  region_feedforward_width: 48
+  tangled_width: 64
+  tangled_heads: 4
+  text_layers: 2
+  action_layers: 1
+  region_layers: 1
+  tangled_blocks: 1
+  text_positions: 48
+  action_classes: 32
+  dropout: 0
+video: {backbone: tiny, train_backbone: true, size: 32, window: 2, rate: 1, max_frames: 5, long_clips: spread}
+data: {regions: tiny, actions: tiny, max_regions: 6, max_tokens: 32}
+stages:
+  pretraining:
+    steps: 600
+    global_batch_size: 32
+    group_size: 8
+    groups_per_pass: 4
+    learning_rate: 0.002
+    objectives: {mlm: 1, mam: 1, mom: 1, match: 1}
+trainer: {workers: 1, validate_every: 200}

@@ -1,0 +1,26 @@
+# HERO for a laptop or one GPU: a two-layer BERT as the cross-modal encoder, and frozen ResNet-18 features, stored or
+# made on the fly. Sized for a few thousand captioned clips, and not tuned. Matching gets more of the steps than in
+# the paper, because the run is short.
+architecture: hero
+model:
+  text_weights: google/bert_uncased_L-2_H-128_A-2
+  width: 128
+  heads: 2
+  feedforward_width: 512
+  text_layers: 2
+  temporal_layers: 1
+  hard_negatives_from_step: 200
+video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spread}
+data: {clip_seconds: 32, max_tokens: 32}
+optimizer: {beta2: 0.98}
+stages:
+  pretraining:
+    steps: 1000
+    global_batch_size: 128
+    group_size: 16
+    groups_per_pass: 8
+    learning_rate: 0.0005
+    objectives: {mlm: 1, mfm_nce: 1, fom: 1, hinge: 8, span: 0.01}
+    tasks: {mlm: 2, mfm_nce: 2, fom: 1, hinge: 4, hinge+span: 1}
+    global_negatives: [hinge]
+trainer: {workers: 1, validate_every: 200}
