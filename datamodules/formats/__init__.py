@@ -1,6 +1,6 @@
 """Annotation readers: each turns one dataset's files into records paired with their videos."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -23,9 +23,17 @@ FORMATS: dict[str, Reader] = {
 _STORED_BESIDE_VIDEOS = {"subtitles"}
 
 
-def read_annotations(format: str, annotations: Path | None, videos: Path, split: str | None = None) -> Iterator[Source]:
+def read_annotations(
+    format: str,
+    annotations: Path | None,
+    videos: Path,
+    split: str | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+) -> Iterator[Source]:
     """Yield each annotated video once, in a fixed order. A missing video comes with the path where it was expected.
 
+    `columns` maps the fields of the `table` format to the table's own column names.
     Wrong arguments raise `UserError` at once; a fault deep in the annotations may raise it during iteration.
     """
     if format not in FORMATS:
@@ -40,7 +48,12 @@ def read_annotations(format: str, annotations: Path | None, videos: Path, split:
     if not annotations.exists():
         raise UserError(f"{annotations} does not exist; check the path given to --annotations")
 
-    sources = FORMATS[format](annotations, videos, split)
+    if columns and format != "table":
+        raise UserError(f"the {format} format has fixed columns; leave out --columns, or use the table format")
+
+    sources = (
+        table.read(annotations, videos, split, columns) if columns else FORMATS[format](annotations, videos, split)
+    )
     first = next(sources, None)
     if first is None:
         raise UserError(f"{annotations} holds no records in the {format} format; check the path and the format")

@@ -5,7 +5,7 @@ import posixpath
 import re
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from datamodules.errors import UserError
@@ -19,10 +19,15 @@ from datamodules.record import Source
 _URL_OR_DRIVE = re.compile(r"[a-z][a-z0-9+]*://|[a-z]:/", re.IGNORECASE)
 
 
-def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]:
+def read(
+    annotations: Path, videos: Path, split: str | None, columns: Mapping[str, str] | None = None
+) -> Iterator[Source]:
     # The file is read again for each question about it, since ten million rows are too many to hold.
     def rows() -> Iterator[Row]:
-        return read_table(annotations, required=("video", "caption"), optional=("start", "end", "split"))
+        mapped = {field: "_".join(column.lower().split()) for field, column in (columns or {}).items()}
+        required = list(({"video": "video", "caption": "caption"} | mapped).values())
+        for where, cells in read_table(annotations, required, optional=("start", "end", "split")):
+            yield Row(where, cells | {field: cells[column] for field, column in mapped.items()})
 
     first_row = next(rows(), None)
     if first_row is None:
