@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, BinaryIO
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from datamodules.errors import BadSample
+from datamodules.heartbeat import beat
+from datamodules.limits import require_duration
 from datamodules.media.integrity import require_complete
 from datamodules.media.picture import is_picture
 from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
@@ -17,6 +20,8 @@ from datamodules.media.track import VideoTrack
 if TYPE_CHECKING:
     from av import AudioFrame
     from av.container import InputContainer
+
+SOUND_EXTENSIONS = frozenset({"wav", "flac", "mp3", "m4a", "aac", "ogg", "oga", "opus"})
 
 # Audio decoders and the resampler need some input before their output is right.
 _WARM_UP_SECONDS = 0.25
@@ -51,6 +56,23 @@ def read_audio(file: BinaryIO, start: float, end: float, sample_rate: int) -> np
         count = round((end - start) * sample_rate)
         blocks = mono_blocks(source, container, origin + start, count, sample_rate)
         return np.concatenate([np.empty(0, dtype=np.float32), *blocks])
+
+
+def sound_seconds(file: BinaryIO) -> float | None:
+    """The length of a sound file, all of which is decoded; or None if it has a video stream too."""
+    source = Source(file)
+    with source.open_container() as container, source.reading():
+        if find_video_stream(container) is not None:
+            return None
+        if not container.streams.audio:
+            raise BadSample("no audio stream")
+        require_complete(source, container)
+        require_duration((container.duration or 0) / MICROSECONDS)
+        seconds = sum(frame.samples / frame.sample_rate for frame in _frames_from(source, container, -math.inf))
+    if not seconds:
+        raise BadSample("no samples")
+    require_duration(seconds)
+    return seconds
 
 
 def mono_blocks(
@@ -95,6 +117,7 @@ def _frames_from(source: Source, container: InputContainer, start: float) -> Ite
     first = True
     for packet in container.demux(stream):
         source.raise_failure()
+        beat()
         if packet.pts is not None and packet.duration and (packet.pts + packet.duration) * stream.time_base < earliest:
             continue
         try:

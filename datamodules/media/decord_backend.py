@@ -20,7 +20,7 @@ _NO_REPEATED_FRAMES = 0.0001
 class DecordVideo(Video):
     def __init__(self, file: BinaryIO) -> None:
         source = Source(file)
-        self._content = source.bytes_at(0, source.size)
+        self._content = source.whole()
         with closing(VideoTrack(io.BytesIO(self._content))) as track, track.source.reading():
             if not has_timed_packets(track):
                 raise BadSample(f"decord cannot time {track.decoder.name} in {track.format}; use the pyav decoder")
@@ -49,7 +49,7 @@ class DecordVideo(Video):
                 raise BadSample("decord miscounts its frames; use the pyav decoder")
             pictures = reader.get_batch(numbers.tolist()).asnumpy()
         except (decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError) as error:
-            raise BadSample("decord cannot decode it") from error
+            raise BadSample("decord cannot decode it; use the pyav decoder") from error
         return (pictures[place] for place in places)
 
     def close(self) -> None:

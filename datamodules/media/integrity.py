@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from datamodules.errors import BadSample
+from datamodules.limits import require_resolution
 from datamodules.media.source import Source, format_of
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ _FRAMING_BYTES = 128
 
 
 def require_intact(frame: VideoFrame) -> None:
+    require_resolution(frame.width, frame.height)  # A stream can change its size at any key frame.
     if frame.is_corrupt:
         raise BadSample("corrupt: the decoder had to invent part of a frame")
 
@@ -69,6 +71,8 @@ def require_complete(source: Source, container: InputContainer) -> None:
             promised = max((sample.pos + sample.size for sample in last_samples), default=0)
         case "avi":
             promised = _riff_size(source)
+        case "wav":  # Some writers count the headers twice.
+            promised = _riff_size(source) - _FRAMING_BYTES
         case "matroska":
             promised = _matroska_size(source)
         case "gif":

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from datamodules.errors import BadSample
+from datamodules.limits import require_resolution
 from datamodules.media.source import PICTURE_SIGNATURES, Source
 from datamodules.media.video import Video, VideoInfo
 
@@ -33,13 +34,15 @@ class Picture(Video):
     def __init__(self, file: BinaryIO) -> None:
         from PIL import Image, ImageOps
 
-        source = Source(file)
-        self._content = source.bytes_at(0, source.size)
+        self._content = Source(file).whole()
         try:
             stored = Image.open(io.BytesIO(self._content), formats=["JPEG", "PNG"])
+            require_resolution(*stored.size)
             stored.load()
             upright = stored.getexif().get(_EXIF_ORIENTATION, 1) == 1
             self._image = _as_rgb(ImageOps.exif_transpose(stored))
+        except BadSample:
+            raise
         except Image.UnidentifiedImageError as error:
             raise BadSample("not a JPEG or PNG picture") from error
         except Exception as error:  # Pillow's parsers raise many types. They read only memory, so the bytes are bad.

@@ -8,6 +8,7 @@ from itertools import tee
 from typing import TYPE_CHECKING
 
 from datamodules.errors import BadSample
+from datamodules.heartbeat import beat
 from datamodules.media.integrity import require_intact
 from datamodules.media.track import VideoTrack
 
@@ -136,6 +137,7 @@ class _SparseDecoder:
         self._key_pts = None
 
     def _send(self, packet: Packet | None) -> Iterator[VideoFrame]:
+        beat()
         for frame in self._track.decoder.decode(packet):
             # An open group of pictures starts with frames that depend on the group before it.
             if (frame.pts or 0) >= (self._key_pts or 0):

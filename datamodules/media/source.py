@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
 from datamodules.errors import BadSample
+from datamodules.heartbeat import waiting_for_storage
+from datamodules.limits import require_size
 
 if TYPE_CHECKING:
     from av import VideoStream
@@ -42,11 +44,16 @@ class Source:
         count = min(count, self.size - offset)
         if count <= 0:
             return b""
-        self._file.seek(offset)
-        data = bytes(self._file.read(count))
-        while len(data) < count and (more := self._file.read(count - len(data))):
-            data += more
+        with waiting_for_storage():
+            self._file.seek(offset)
+            data = bytes(self._file.read(count))
+            while len(data) < count and (more := self._file.read(count - len(data))):
+                data += more
         return data
+
+    def whole(self) -> bytes:
+        require_size(self.size)
+        return self.bytes_at(0, self.size)
 
     def read(self, count: int) -> bytes:
         if self._failure is not None:

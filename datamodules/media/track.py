@@ -8,6 +8,8 @@ from itertools import chain, dropwhile
 from typing import TYPE_CHECKING, BinaryIO
 
 from datamodules.errors import BadSample
+from datamodules.heartbeat import beat
+from datamodules.limits import require_duration, require_resolution
 from datamodules.media.integrity import require_complete, require_intact, require_whole, unbroken_packets
 from datamodules.media.orientation import Orientation
 from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
@@ -66,6 +68,7 @@ class VideoTrack:
         self._frame_ticks = max(1, round(1 / (rate * self.time_base)))
         self.stores_pts = self.format not in _FORMATS_WITHOUT_PTS
 
+        require_resolution(self.decoder.width, self.decoder.height)
         packets = self._packets_from_key_frame()
         first_packet = next(packets, None)
         first = next(self.decode(chain([first_packet], packets)), None) if first_packet is not None else None
@@ -87,6 +90,7 @@ class VideoTrack:
         if self.end <= self.origin:
             raise BadSample("no duration")
         duration = float((self.end - self.origin) * self.time_base)
+        require_duration(duration)
         self.info = VideoInfo(duration, float(rate), width, height, has_audio=bool(self._container.streams.audio))
 
     def _find_end(self) -> int:
@@ -153,6 +157,7 @@ class VideoTrack:
     def _packets(self) -> Iterator[Packet]:
         for packet in unbroken_packets(self._container, self.stream, self._frame_ticks):
             self.source.raise_failure()
+            beat()
             yield packet
         self.source.raise_failure()
 

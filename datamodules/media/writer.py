@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from datamodules.heartbeat import beat
+
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import OutputContainer
@@ -104,6 +106,7 @@ class _AudioWriter:
             frame.pts = self._written
             self._container.mux(self._stream.encode(frame))
             self._written += len(block)
+            beat()
 
     def finish(self) -> None:
         self.write_until(float("inf"))

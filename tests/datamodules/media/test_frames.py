@@ -4,6 +4,8 @@ import io
 import multiprocessing
 import subprocess
 import sys
+import tarfile
+from contextlib import closing
 from fractions import Fraction
 
 import av
@@ -13,8 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules.errors import BadSample, UserError
+from datamodules.formats.common.videos import VIDEO_SUFFIXES
 from datamodules.media import VideoInfo, open_video, probe
 from datamodules.media.pyav_backend import RgbScaler
+from datamodules.media.track import VideoTrack
 from datamodules.media.video import scaled_size
 from tests.datamodules.media.clips import FPS, WatchedFile, encode, numbered_frames, numbers_in
 
@@ -33,6 +37,7 @@ KINDS = {
     "mkv": {"container": "matroska", "options": B_FRAMES, "sound": "libopus"},
     "mkv with uneven times": {"container": "matroska", "options": B_FRAMES, "pts": UNEVEN},
     "webm": {"container": "webm", "codec": "libvpx-vp9", "options": {"deadline": "realtime", "cpu-used": "8"}},
+    "av1": {"codec": "libsvtav1", "options": {"preset": "12", "svtav1-params": "lp=1"}},
     "mpeg-4 in mp4": {"codec": "mpeg4", "options": {"bf": "2"}},
     "mpeg-4 in avi": {"container": "avi", "codec": "mpeg4", "options": {"bf": "2"}},
     "h.264 in avi": {"container": "avi", "options": B_FRAMES},
@@ -105,6 +110,16 @@ def test_rotated_video_comes_out_upright(decoder, degrees):
         assert (video.info.height, video.info.width) == upright.shape[:2]
         np.testing.assert_allclose(video.frames_at([0], 32, (0, 0))[0], upright[:32, :32], atol=30)
         np.testing.assert_allclose(video.frames_at([0], 32, (1, 1))[0], upright[-32:, -32:], atol=30)
+
+
+@each_decoder
+@pytest.mark.parametrize("degrees", [90, 180, -90])
+def test_rotation_leaves_the_times_of_uneven_reordered_frames(decoder, degrees):
+    stored = np.ascontiguousarray(np.rot90(numbered_frames(COUNT), -degrees // 90, axes=(1, 2)))
+    kind, times = "mp4 with uneven times", np.arange(0, 6, 0.13)
+    content = encode(stored, prepare=lambda stream: stream.set_display_rotation(degrees), **KINDS[kind])
+    with open_video(io.BytesIO(content), decoder) as video:
+        assert numbers_in(video.frames_at(times, 32)) == numbers_on_screen(kind, times)
 
 
 def test_mirrored_video_comes_out_as_displayed():
@@ -206,6 +221,32 @@ def test_real_video_equals_a_plain_sequential_decode(shared, name, count):
         assert round(video.info.duration * video.info.fps) == len(decoded) == count
         frames = video.frames_at(np.array(numbers) / video.info.fps, 64)
         np.testing.assert_array_equal(frames, expected_pixels([decoded[number] for number in numbers], video.info, 64))
+
+
+def test_every_real_video_decodes_with_its_frames_in_order(shared):
+    folder = shared / "data"
+    paths = [path for path in (folder / "videos").rglob("*") if path.suffix in VIDEO_SUFFIXES]
+    assert len(paths) == len(REAL_FRAME_COUNTS) + 89
+    counts = {}
+    for path in [*paths, folder / "subtitles" / "manifesto.mp4"]:
+        if path.parent.name in ("clips", "subtitles"):  # The others are compared pixel by pixel above.
+            with path.open("rb") as file, closing(VideoTrack(file)) as track:
+                ticks = [frame.pts for frame in track.all_frames()]
+            assert ticks == sorted(set(ticks))
+            counts[path.parent.name] = counts.get(path.parent.name, 0) + len(ticks)
+    assert counts == {"clips": 6989, "subtitles": 2202}
+
+
+@pytest.mark.acceptance
+def test_every_archived_real_video_decodes(shared):
+    counts = {}
+    for split in ("train", "validate", "test"):
+        with tarfile.open(shared / "data" / "videos" / "msrvtt_keyframes" / f"{split}.tar.gz") as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                with open_video(io.BytesIO(archive.extractfile(member).read())) as video:
+                    frames = video.frames_at(np.arange(round(video.info.duration * video.info.fps)), 8)
+                counts[split] = counts.get(split, 0) + len(frames)
+    assert counts == {"train": 9736, "validate": 758, "test": 1456}
 
 
 def expected_pixels(frames, info, size):
