@@ -7,6 +7,7 @@ _PUBLIC = {
     "checking": ["check"],
     "clips": ["draw_bag"],
     "errors": ["BadSample", "StorageError", "UserError"],
+    "feature_files": ["Features"],
     "media": ["Encoding"],
     "preparing": ["prepare"],
     "record": ["Caption", "Record"],

@@ -1,26 +1,36 @@
-"""`check`: read every member of every record, and name what is wrong."""
+"""`check`: read every member of every record, measure the good ones, and name what is wrong with the others."""
 
+import math
 import os
+import tarfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from datamodules.errors import BadSample, UserError
-from datamodules.media import PICTURE_EXTENSIONS, probe
-from datamodules.parallel import ordered_map
+from datamodules.heartbeat import waiting_for_storage
+from datamodules.limits import require_duration, require_size
+from datamodules.media import PICTURE_EXTENSIONS, SOUND_EXTENSIONS, probe, sound_seconds
+from datamodules.parallel import DEFAULT_DEADLINE_SECONDS, Lost, ordered_map, require_deadline
 from datamodules.progress import with_progress
+from datamodules.record import ITEM_FIELDS, Record
 from datamodules.shards import storage
+from datamodules.shards.index import Members
 from datamodules.shards.manifest import BOX_WIDTH, Extractor
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.writer import Problem
+from datamodules.tally import Spread, Tally
 
 _ROWS_AT_ONCE = 256
+_MEASURES = ("video_seconds", "captions_a_video", "caption_seconds", "caption_words")
 
 
 @dataclass(frozen=True)
 class CheckReport:
-    """`videos`, `captions` and `seconds` count the good records."""
+    """The counts and spreads are those of the good records."""
 
     videos: int
     captions: int
@@ -28,52 +38,143 @@ class CheckReport:
     shards: int
     streams: dict[str, Extractor]
     bad: list[Problem]
+    items: dict[str, int]
+    """How many subtitles, questions, classes, scores and segments there are, where there are any."""
+    spreads: dict[str, Spread]
+    """Of `video_seconds`, `captions_a_video`, `caption_words` and, for timed captions, `caption_seconds`."""
 
 
-def check(shards: str | os.PathLike[str], workers: int | None = None) -> CheckReport:
+@dataclass(frozen=True)
+class _Job:
+    """A record without its folder, which is too large to send to a worker. Only its own members are checked."""
+
+    key: str
+    shard: str
+    members: Members
+    has_media: bool
+    streams: dict[str, Extractor]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    items: Counter[str]
+    values: dict[str, Counter[float]]
+
+
+def check(
+    shards: str | os.PathLike[str], workers: int | None = None, decode_deadline: float = DEFAULT_DEADLINE_SECONDS
+) -> CheckReport:
+    require_deadline(decode_deadline)
     shard_set = ShardSet(shards)
-    missing = {location for location, reason in shard_set.damaged_shards().items() if reason == "is missing"}
     bad: list[Problem] = []
-    jobs = []
+    videos, seconds = 0, 0.0
+    items: Counter[str] = Counter()
+    tallies: defaultdict[str, Tally] = defaultdict(Tally)
+    results = ordered_map(_check_record, _jobs(shard_set, bad), workers, decode_deadline)
+    faulty: list[Problem] = []
+    for result in with_progress(results, "Checking", len(shard_set)):
+        if isinstance(result, _Measured):
+            videos, seconds = videos + 1, seconds + sum(result.values["video_seconds"])
+            items += result.items
+            for name, counts in result.values.items():
+                for value, count in counts.items():
+                    tallies[name].add(value, count)
+        else:
+            faulty.append(Problem(result.item.key, result.reason) if isinstance(result, Lost) else result)
+    spreads = {name: spread for name in _MEASURES if (spread := tallies[name].spread())}
+    captions, count = items.pop("captions", 0), len(shard_set.shards)
+    return CheckReport(
+        videos, captions, round(seconds, 2), count, shard_set.streams, bad + faulty, dict(items), spreads
+    )
+
+
+def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:
+    """The records that lie whole in their tars. What is wrong with the others is added to `bad`."""
+    damaged = shard_set.damaged_shards()
     for number, (folder, entry) in enumerate(shard_set.shards):
+        location, manifest = storage.join(folder.location, entry.name), folder.manifest
         try:
-            if entry.records:
-                shard_set.read(number, 0)
+            records = [shard_set.read(number, record) for record in range(entry.records)]
         except UserError as error:
             bad.append(Problem(entry.name, str(error)))
             continue
-        if storage.join(folder.location, entry.name) in missing:
-            keys = (shard_set.read(number, record).key for record in range(entry.records))
-            bad += [Problem(key, f"{entry.name} is missing") for key in keys]
-        else:
-            jobs.append((number, entry.records, folder.manifest))
+        except (LookupError, TypeError):
+            bad.append(Problem(entry.name, f"its index does not list its {entry.records} records; write it again"))
+            continue
+        size, fault = entry.bytes, damaged.get(location)
+        if fault:
+            size = 0 if fault == "is missing" else storage.size_of(location)
+        cut = {stored.key for stored in records if max(map(sum, stored.members.values()), default=0) > size}
+        if fault and not cut:
+            bad.append(Problem(entry.name, f"it {fault}"))
+        for stored in records:
+            if stored.key not in cut:
+                yield _Job(
+                    stored.key, location, stored.members, bool(manifest.video or manifest.sounds), manifest.streams
+                )
+            elif fault == "is missing":
+                bad.append(Problem(stored.key, f"{entry.name} is missing"))
+            else:
+                cause = f"is truncated: it {fault}" if fault else "has a stale index"
+                bad.append(Problem(stored.key, f"it lies past the end of {entry.name}, which {cause}"))
 
-    # Only a folder's own members are checked, so that a record travels to its worker without the folder.
-    records = (
-        (StoredRecord(stored.key, stored.shard, stored.members, None), manifest.video is not None, manifest.streams)
-        for number, count, manifest in jobs
-        for stored in (shard_set.read(number, record) for record in range(count))
-    )
-    videos, captions, seconds = 0, 0, 0.0
-    for result in with_progress(ordered_map(_check_record, records, workers), "Checking", sum(j[1] for j in jobs)):
-        if isinstance(result, Problem):
-            bad.append(result)
-        else:
-            videos, captions, seconds = videos + 1, captions + result[0], seconds + result[1]
-    return CheckReport(videos, captions, round(seconds, 2), len(shard_set.shards), shard_set.streams, bad)
 
-
-def _check_record(job: tuple[StoredRecord, bool, dict[str, Extractor]]) -> tuple[int, float] | Problem:
-    stored, has_video, streams = job
+def _check_record(job: _Job) -> _Measured | Problem:
+    stored = StoredRecord(job.key, job.shard, job.members, None)
     try:
-        record = stored.record
-        if has_video:
-            probe(stored.video_file(), decode_all=True, picture=not PICTURE_EXTENSIONS.isdisjoint(stored.members))
-        for name, extractor in streams.items():
-            _check_stream(stored, name, extractor)
+        with waiting_for_storage():
+            _check_headers(job)
+            measured = _measure(stored.record)
+            for name, extractor in job.streams.items():
+                _check_stream(stored, name, extractor)
+        if job.has_media and (SOUND_EXTENSIONS.isdisjoint(job.members) or not sound_seconds(stored.video_file())):
+            probe(stored.video_file(), decode_all=True, picture=not PICTURE_EXTENSIONS.isdisjoint(job.members))
     except BadSample as error:
-        return Problem(stored.key, str(error))
-    return len(record.captions), record.duration
+        return Problem(job.key, str(error))
+    return measured
+
+
+def _check_headers(job: _Job) -> None:
+    """Before each member, the tar must give the name and the size that the index does."""
+    if "json" not in job.members:
+        raise BadSample("it has no JSON member")
+    for extension, (offset, size) in job.members.items():
+        require_size(size)
+        name = f"{job.key}.{extension}"
+        block = storage.read_range(job.shard, max(0, offset - tarfile.BLOCKSIZE), tarfile.BLOCKSIZE)
+        try:
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+            found = f"{header.name} of {header.size} bytes"
+            # A longer name goes on in an extended header.
+            if (header.name, header.size) == (name[: tarfile.LENGTH_NAME], size):
+                continue
+        except tarfile.HeaderError:
+            found = "no member"
+        raise BadSample(
+            f"the index is stale or the tar damaged: where {name} of {size} bytes is listed, it has {found}"
+        )
+
+
+def _measure(record: Record) -> _Measured:
+    try:
+        if not record.duration > 0:
+            raise BadSample(f"it lasts {record.duration} s")
+        require_duration(record.duration)
+        for name, (_, noun) in ITEM_FIELDS.items():
+            for item in getattr(record, name):
+                if (item.start, item.end) != (None, None) and not -math.inf < item.start <= item.end < math.inf:
+                    raise BadSample(f"a {noun} lasts from {item.start} s to {item.end} s")
+        spans = [(c.start, c.end) for c in record.captions if c.start is not None and c.end is not None]
+        values: dict[str, list[float]] = {
+            "video_seconds": [record.duration],
+            "captions_a_video": [len(record.captions)],
+            "caption_seconds": [round(max(0.0, min(end, record.duration) - start), 3) for start, end in spans],
+            "caption_words": [len(caption.text.split()) for caption in record.captions],
+        }
+    except (TypeError, AttributeError) as error:
+        raise BadSample(f"its JSON member holds a value of the wrong type ({error})") from error
+    items = Counter({name: len(getattr(record, name)) for name in ITEM_FIELDS})
+    return _Measured(items, {name: Counter(some) for name, some in values.items()})
 
 
 def _check_stream(stored: StoredRecord, name: str, extractor: Extractor) -> None:

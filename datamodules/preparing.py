@@ -1,161 +1,168 @@
-"""`prepare`: annotations and video or picture files to shards."""
+"""`prepare`: annotations and their videos, pictures, sounds or features to shards."""
 
-import io
+import hashlib
 import itertools
 import os
-import re
-import statistics
 import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from array import array
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from datamodules.errors import BadSample, UserError
+from datamodules.exclusion import Exclusion
+from datamodules.feature_files import FeatureFiles, Features
 from datamodules.formats import read_annotations
-from datamodules.media import PICTURE_EXTENSIONS, Encoding, Picture, VideoInfo, probe, transcode
-from datamodules.parallel import ordered_map
-from datamodules.progress import with_progress
-from datamodules.record import Record, Source
-from datamodules.shards.manifest import Manifest, VideoSummary
-from datamodules.shards.writer import Problem, WriteReport, claim_folder, conclude, write_shard
+from datamodules.media import Encoding
+from datamodules.media_files import MediaFiles
+from datamodules.parallel import DEFAULT_DEADLINE_SECONDS, Lost, ordered_map, require_deadline
+from datamodules.record import Source
+from datamodules.shards.job import Made, ShardJob, Share, WriteReport
+from datamodules.shards.writer import Problem
 
 DEFAULT_ENCODING = Encoding()
-
-
-@dataclass(frozen=True)
-class _Converted:
-    source: Source
-    members: dict[str, bytes]
-    info: VideoInfo
 
 
 def prepare(
     format: str,
     annotations: str | os.PathLike[str] | None,
-    videos: str | os.PathLike[str],
+    videos: str | os.PathLike[str] | None,
     out: str | os.PathLike[str],
     *,
     split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    exclude: str | os.PathLike[str] | None = None,
     encoding: Encoding | None = DEFAULT_ENCODING,
+    features: Features | None = None,
     shard_records: int = 2000,
     shard_megabytes: float = 1000,
     workers: int | None = None,
+    decode_deadline: float = DEFAULT_DEADLINE_SECONDS,
+    rank: int = 0,
+    world_size: int = 1,
 ) -> WriteReport:
-    """Write the videos that the annotations name as shards in `out`. An `encoding` of None keeps the source bytes.
+    """Write the videos that the annotations name as shards in `out`. docs/data.md describes each option.
 
-    A shard ends at `shard_records` or `shard_megabytes`, whichever comes first. The result does not depend on
-    `workers`. Missing and unreadable videos are left out and named in the report.
+    An `encoding` of None keeps the source bytes. `features` are stored in place of the videos, which may then be None.
+    Called again after an interruption, it goes on. The result depends on neither `workers` nor `world_size`. Missing
+    and unreadable videos are left out and named in the report.
     """
-    if shard_records < 1 or shard_megabytes <= 0:
+    if shard_records < 1 or not shard_megabytes > 0:
         raise UserError("--shard_records and --shard_megabytes must be above zero")
-    out = Path(out)
-    read = partial(read_annotations, format, None if annotations is None else Path(annotations), Path(videos), split)
-    # A first reading finds any mistake in the annotations before hours of encoding, and holds none of them.
-    total = sum(1 for _ in read())
-    claim_folder(out)
+    if videos is None and features is None:
+        raise UserError("give --videos the folder that holds the videos, or --features what was extracted from them")
+    require_deadline(decode_deadline)
+    share = Share(rank, world_size)
+    exclusion = None if exclude is None else Exclusion(Path(exclude))
 
-    left_out: list[Problem] = []
-    dropped: list[Problem] = []
-    sides: list[int] = []
-    rates: list[float] = []
-    sounds: list[bool] = []
-
-    def usable(results: Iterable[_Converted | Problem]) -> Iterator[tuple[Record, dict[str, bytes]]]:
-        for result in results:
-            if isinstance(result, Problem):
-                left_out.append(result)
-                continue
-            dropped.extend(Problem(result.source.record.video_id, reason) for reason in result.source.dropped)
-            sides.append(min(result.info.width, result.info.height))
-            rates.append(result.info.fps)
-            sounds.append(result.info.has_audio)
-            yield result.source.record, result.members
-
-    results = ordered_map(partial(_convert, encoding=encoding), read(), workers)
-    records = usable(with_progress(results, "Preparing", total))
-    shards = [
-        write_shard(
-            out / f"shard-{number:06d}.tar",
-            _one_shard(itertools.chain([first], records), shard_records, shard_megabytes * 1e6),
+    with tempfile.TemporaryDirectory(prefix="vidlang-") as scratch:
+        # Readers want a folder to place the videos in, although with features they need find none there.
+        folders = [location for location in features.locations if location.is_dir()] if features else []
+        root = Path(videos) if videos is not None else next(iter(folders), Path(scratch))
+        files: MediaFiles | FeatureFiles
+        files = (
+            FeatureFiles(features, root, workers, decode_deadline) if features else MediaFiles(encoding, Path(scratch))
         )
-        for number, first in enumerate(records)
-    ]
-    report = conclude(out, shards, left_out, dropped)
-    summary = VideoSummary(
-        statistics.median_low(sides), round(statistics.median_low(rates), 3), sum(sounds), encoding is not None
-    )
-    Manifest(shards, video=summary).write(out)
-    return report
+        listing = None if annotations is None else Path(annotations)
+        plan = _Plan(partial(read_annotations, format, listing, root, split, columns=columns), exclusion)
+        plan.divide(files.size_of, shard_records, shard_megabytes * 1e6)
+
+        def make(names: list[str]) -> Generator[Made | Problem, None, None]:
+            with closing(
+                ordered_map(partial(_convert, files), plan.sources(names), workers, decode_deadline)
+            ) as results:
+                for result in results:
+                    yield Problem(result.item.record.video_id, result.reason) if isinstance(result, Lost) else result
+
+        settings = {
+            "format": format,
+            "split": split,
+            "shard_records": shard_records,
+            "shard_megabytes": float(shard_megabytes),
+        }
+        settings |= {**files.settings, "inputs": plan.digest}
+        report = ShardJob(Path(out), plan.counts, settings, make, files.describe).run(share, "Preparing")
+    return replace(report, excluded=plan.excluded)
 
 
-def _one_shard(
-    records: Iterator[tuple[Record, dict[str, bytes]]], max_records: int, max_bytes: float
-) -> Iterator[tuple[Record, dict[str, bytes]]]:
-    for record, members in itertools.islice(records, max_records):
-        yield record, members
-        max_bytes -= sum(map(len, members.values()))
-        if max_bytes <= 0:
-            return
+class _Plan:
+    """Which videos go into which shard. It holds 8 bytes for each video, and reads the annotations again for the rest.
+
+    Shards are cut by the sizes of the source files, which every host can know without converting any.
+    """
+
+    def __init__(self, read: Callable[[], Iterable[Source]], exclusion: Exclusion | None) -> None:
+        self._read, self._exclusion = read, exclusion
+        self._marks = array("Q")
+        self.counts: dict[str, int] = {}
+        self.excluded = 0
+        self.digest = ""
+
+    def divide(self, size_of: Callable[[Source], int | None], most_records: int, most_bytes: float) -> None:
+        """Reads everything once, which also finds any mistake in the annotations before hours of encoding."""
+        digest, counts, records, total = hashlib.sha256(), [0], 0, 0
+        for source in self._read():
+            if self._is_excluded(source):
+                self.excluded += 1
+                continue
+            # A missing video takes no room, so that shards are full however many have gone from the web.
+            if (size := size_of(source)) is not None:
+                if records >= most_records or total >= most_bytes:
+                    counts.append(0)
+                    records, total = 0, 0
+                records, total = records + 1, total + size
+            counts[-1] += 1
+            kept_id = source.record.video_id
+            self._marks.append(_mark(source))
+            digest.update(f"{self._marks[-1]} {size}\n".encode())
+        if not self._marks:
+            raise UserError(f"all {self.excluded} videos are on the list given to --exclude; check that list")
+        if self._exclusion:
+            self._exclusion.report(kept_id)
+        self.counts = {f"shard-{number:06d}.tar": count for number, count in enumerate(counts)}
+        self.digest = digest.hexdigest()[:16]
+
+    def sources(self, names: list[str]) -> Iterator[Source]:
+        """Those of the named shards, in order."""
+        wanted = set(names)
+        kept = itertools.chain(itertools.filterfalse(self._is_excluded, self._read()), itertools.repeat(None))
+        marked = zip(self._marks, kept, strict=False)
+        for name, count in self.counts.items():
+            for mark, source in itertools.islice(marked, count):
+                if name in wanted:
+                    if source is None or _mark(source) != mark:
+                        raise UserError(
+                            "the annotations or the videos changed while they were being prepared; "
+                            "put them back, or start again in another --out"
+                        )
+                    yield source
+            if name == names[-1]:
+                return
+
+    def _is_excluded(self, source: Source) -> bool:
+        return self._exclusion is not None and self._exclusion.holds(source.record.video_id)
 
 
-def _convert(source: Source, encoding: Encoding | None) -> _Converted | Problem:
+def _mark(source: Source) -> int:
+    content = source.record.to_json() + os.fsencode(source.path.name)
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def _convert(files: MediaFiles | FeatureFiles, source: Source) -> Made | Problem:
     try:
-        if not source.path.is_file():
-            raise BadSample(f"its video is missing: {source.path}")
-        _require_annotation(source)
-        if source.path.suffix[1:].lower() in PICTURE_EXTENSIONS:  # By name: a ".mp4" with a picture in it is refused.
-            members, info = _store_picture(source.path, encoding)
-        else:
-            members, info = _copy(source.path) if encoding is None else _reencode(source.path, encoding)
-        source = _fit_to_duration(source, info.duration)
-        _require_annotation(source)
+        if not source.record.is_annotated and files.size_of(source) is not None:
+            raise _unannotated(source.dropped)
+        members, duration, facts = files.load(source)
+        record, reasons = source.record.fitted_to(duration)
+        dropped = (*source.dropped, *reasons)
+        if not record.is_annotated:
+            raise _unannotated(dropped)
     except BadSample as error:
         return Problem(source.record.video_id, str(error))
-    return _Converted(source, members, info)
+    return Made(record, members, dropped, facts)
 
 
-def _require_annotation(source: Source) -> None:
-    if not source.record.captions and not source.record.labels:
-        raise BadSample("it has no usable caption" + (f" ({source.dropped[0]})" if source.dropped else ""))
-
-
-def _copy(path: Path) -> tuple[dict[str, bytes], VideoInfo]:
-    try:
-        with path.open("rb") as file:
-            info = probe(file)
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadSample(f"its video cannot be read: {error}") from error
-    extension = path.suffix[1:].lower()
-    return {extension if re.fullmatch(r"(?!json$)[a-z0-9]+", extension) else "video": content}, info
-
-
-def _reencode(path: Path, encoding: Encoding) -> tuple[dict[str, bytes], VideoInfo]:
-    with tempfile.TemporaryDirectory() as folder:
-        target = Path(folder) / "video.mp4"
-        info = transcode(path, target, encoding)
-        return {"mp4": target.read_bytes()}, info
-
-
-def _store_picture(path: Path, encoding: Encoding | None) -> tuple[dict[str, bytes], VideoInfo]:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadSample(f"its picture cannot be read: {error}") from error
-    with Picture(io.BytesIO(content)) as picture:
-        if encoding is None:
-            return {picture.extension: content}, picture.info
-        jpeg = picture.as_jpeg(encoding.short_side)
-        return {"jpg": jpeg}, picture.info if jpeg == content else probe(io.BytesIO(jpeg), picture=True)
-
-
-def _fit_to_duration(source: Source, duration: float) -> Source:
-    kept, dropped = [], list(source.dropped)
-    for caption in source.record.captions:
-        if caption.start is not None and caption.start >= duration:
-            dropped.append(f"a caption starts at {caption.start:g} s and the video ends at {duration:g} s")
-        else:
-            kept.append(caption)
-    record = replace(source.record, captions=tuple(kept), duration=round(duration, 4))
-    return Source(record, source.path, tuple(dropped))
+def _unannotated(dropped: tuple[str, ...]) -> BadSample:
+    return BadSample("it has no usable caption or label" + (f" ({dropped[0]})" if dropped else ""))

@@ -1,12 +1,14 @@
 """The command line's grammar. Nothing here imports torch, so `--help` answers at once."""
 
 import sys
+from fractions import Fraction
 from importlib import metadata
 from typing import NoReturn
 
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import NonNegativeInt, PositiveInt
 
+from datamodules.formats import FORMATS
 from launch import exit_codes
 
 RECIPE_FLAGS = {
@@ -29,22 +31,56 @@ class _Parser(ArgumentParser):
         sys.exit(exit_codes.MISTAKE)
 
 
+def rate(text: str) -> float:
+    """A number or a fraction."""
+    try:
+        return float(Fraction(text))
+    except ZeroDivisionError as error:
+        raise ValueError(text) from error
+
+
+def _guarding(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--decode_deadline", type=float, default=60.0, help="seconds without a frame after which a decoder is killed"
+    )
+
+
+def _sharing(parser: ArgumentParser) -> None:
+    _guarding(parser)
+    parser.add_argument("--rank", type=NonNegativeInt, help="this host's number, from 0 (a Slurm array task's)")
+    parser.add_argument("--world_size", type=PositiveInt, help="hosts that share the work (1, or a Slurm array's size)")
+
+
 def _prepare(parser: ArgumentParser) -> None:
-    parser.add_argument("format", help="table, msrvtt, howto100m or subtitles")
+    parser.add_argument("format", help=", ".join(sorted(FORMATS)))
     parser.add_argument(
         "--annotations", help="the annotation file or folder; for subtitles, the videos' folder if left out"
     )
-    parser.add_argument("--videos", required=True, help="the folder of video files")
+    parser.add_argument("--videos", help="the folder of video, picture or sound files; required without --features")
     parser.add_argument("--out", required=True, help="the folder to write shards to")
     parser.add_argument("--split", help="keep only this split of the annotations")
+    parser.add_argument(
+        "--columns", nargs="+", action="extend", metavar="FIELD=COLUMN", help="for table: its own names for the fields"
+    )
+    parser.add_argument("--exclude", help="a file of video ids to leave out: one on each line, or a table")
+    parser.add_argument(
+        "--features",
+        nargs="+",
+        help="store these in place of the videos: a folder of .npy, .npz or HDF5 files, or one .npz or HDF5 file. "
+        "Several are concatenated",
+    )
+    parser.add_argument("--extractor", help="for --features: the name of what made them, such as s3d_howto100m")
+    parser.add_argument("--rate", type=rate, help="for --features: their rows for each second, such as 1 or 2/3")
+    parser.add_argument("--array", help="for --features: the array to read, where a video has several")
     parser.add_argument("--for", dest="recipe", help="store the size and frame rate that serve this recipe")
     parser.add_argument("--keep_source", action="store_true", help="store the files as they are, without re-encoding")
     parser.add_argument("--short_side", type=PositiveInt, help="pixels at most (256 unless --for is given)")
     parser.add_argument("--fps", type=float, help="frames a second at most (10 unless --for is given)")
     parser.add_argument("--crf", type=NonNegativeInt, help="H.264 quality; lower is finer (23)")
     parser.add_argument("--shard_records", type=PositiveInt, default=2000, help="videos in a shard at most")
-    parser.add_argument("--shard_megabytes", type=float, default=1000.0, help="size at which a shard ends")
+    parser.add_argument("--shard_megabytes", type=float, default=1000.0, help="source files' size that ends a shard")
     parser.add_argument("--workers", type=NonNegativeInt, help="processes (one for each core)")
+    _sharing(parser)
 
 
 def _extract(parser: ArgumentParser) -> None:
@@ -62,7 +98,7 @@ def _extract(parser: ArgumentParser) -> None:
         "for detr and captioner, a Hugging Face name or a folder",
     )
     parser.add_argument("--stream", help="the name to store the stream under (the backbone's)")
-    parser.add_argument("--rate", type=float, help="rows for each second of video (1)")
+    parser.add_argument("--rate", type=rate, help="rows for each second of video, such as 2/3 (1)")
     parser.add_argument("--size", type=PositiveInt, help="side of the frames in pixels (the backbone's own)")
     parser.add_argument("--window", type=PositiveInt, help="frames behind each feature (the backbone's own)")
     parser.add_argument("--regions", type=PositiveInt, help="regions (10) or dense captions (5) for each row at most")
@@ -76,12 +112,14 @@ def _extract(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=NonNegativeInt, help="decoding processes (1 on a CPU, up to 8 for a GPU)")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+    _sharing(parser)
 
 
 def _check(parser: ArgumentParser) -> None:
     parser.add_argument("shards", help=_SHARDS)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--workers", type=NonNegativeInt, help="processes (one for each core)")
+    _guarding(parser)
 
 
 def _train(parser: ArgumentParser) -> None:
@@ -167,7 +205,7 @@ _COMMANDS = {
     "prepare": (_prepare, "Write videos and their captions as shards"),
     "extract": (_extract, "Store features, regions, actions or dense captions for every video of some shards"),
     "vocabulary": (_vocabulary, "Fit VideoBERT's visual words to the features of some shards"),
-    "check": (_check, "Read every record of some shards and name the bad ones"),
+    "check": (_check, "Read every record of some shards, measure them and name the bad ones"),
     "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
     "train": (_train, "Start a run, or continue it"),
     "launch": (_launch, "Submit a run to Slurm"),

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import UserError
+from launch.sharing import share_of
 
 if TYPE_CHECKING:
-    from datamodules.shards.writer import WriteReport
+    from datamodules.feature_files import Features
+    from datamodules.shards.job import WriteReport
     from pipeline.tasks.retrieval import RetrievalResult
 
 log = logging.getLogger("vidlang")
@@ -26,6 +29,8 @@ def run_prepare(options: Any) -> None:
     chosen = {key: options[key] for key in ("short_side", "fps", "crf") if options[key] is not None}
     if options.keep_source and (chosen or options.recipe):
         raise UserError("--keep_source does not re-encode, so leave out --for, --short_side, --fps and --crf")
+    if options.features and (chosen or options.recipe or options.keep_source):
+        raise UserError("--features stores no video, so leave out --for, --keep_source, --short_side, --fps and --crf")
     encoding = Encoding()
     if options.recipe:
         from pipeline.config.recipe import load_recipe
@@ -37,31 +42,67 @@ def run_prepare(options: Any) -> None:
         options.videos,
         options.out,
         split=options.split,
+        columns=_columns(options.columns or []),
+        exclude=options.exclude,
         encoding=None if options.keep_source else replace(encoding, **chosen),
+        features=_features(options),
         shard_records=options.shard_records,
         shard_megabytes=options.shard_megabytes,
         workers=options.workers,
+        decode_deadline=options.decode_deadline,
+        **share_of(options.rank, options.world_size, os.environ),
     )
     _print_written(report, options.out)
+
+
+def _columns(pairs: list[str]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for pair in pairs:
+        field, _, column = map(str.strip, pair.partition("="))
+        if not field or not column or "=" in column or columns.setdefault(field.lower(), column) != column:
+            raise UserError(
+                f"cannot use --columns {pair}; name each field once, as in --columns video=id caption=title"
+            )
+    return columns
+
+
+def _features(options: Any) -> Features | None:
+    from datamodules.feature_files import Features
+
+    if not options.features:
+        if given := [flag for flag in ("extractor", "rate", "array") if options[flag] is not None]:
+            raise UserError(f"--{given[0]} describes features; name them with --features, or leave it out")
+        return None
+    if options.extractor is None or options.rate is None:
+        raise UserError("--features needs --extractor, the name of what made them, and --rate, their rows a second")
+    return Features(options.features, options.extractor, options.rate, options.array)
 
 
 def run_extract(options: Any) -> None:
     from pipeline.extraction import extract
 
     keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames", "workers", "device"]
-    keys += ["verbs", "annotations", "format", "videos", "from_stream"]
-    _print_written(extract(options.shards, options.backbone, options.out, **{k: options[k] for k in keys}), options.out)
+    keys += ["verbs", "annotations", "format", "videos", "from_stream", "decode_deadline"]
+    settings = {key: options[key] for key in keys} | share_of(options.rank, options.world_size, os.environ)
+    _print_written(extract(options.shards, options.backbone, options.out, **settings), options.out)
 
 
 def _print_written(report: WriteReport, out: str) -> None:
-    from datamodules.shards.writer import LEFT_OUT_NAME
+    from datamodules.shards.job import LEFT_OUT_NAME
 
+    named = f"{'to be' if report.unfinished_shards else 'all'} named in {Path(out) / LEFT_OUT_NAME}"
     for what, problems in (("videos", report.left_out), ("captions", report.dropped_captions)):
         if problems:
             shown = "".join(f"\n  {problem.key}: {problem.reason}" for problem in problems[:_PROBLEMS_SHOWN])
-            log.warning(f"left out {len(problems)} {what}, all named in {Path(out) / LEFT_OUT_NAME}:{shown}")
-    left_out = f"; left out {len(report.left_out)} videos" if report.left_out else ""
-    print(f"Wrote {report.videos} videos with {report.captions} captions to {report.shards} shards in {out}{left_out}")
+            log.warning(f"left out {len(problems)} {what}, {named}:{shown}")
+    notes = [f"Wrote {report.videos} videos with {report.captions} captions to {report.shards} shards in {out}"]
+    if report.left_out:
+        notes.append(f"left out {len(report.left_out)} videos")
+    if report.excluded:
+        notes.append(f"excluded {report.excluded} videos")
+    if report.unfinished_shards:
+        notes.append(f"other ranks have {report.unfinished_shards} shards to finish, and the last writes the manifest")
+    print("; ".join(notes))
 
 
 def run_vocabulary(options: Any) -> None:
@@ -74,11 +115,17 @@ def run_vocabulary(options: Any) -> None:
 def run_check(options: Any) -> None:
     from datamodules.checking import check
 
-    report = check(options.shards, options.workers)
+    report = check(options.shards, options.workers, options.decode_deadline)
     if options.json:
         print(json.dumps(asdict(report)))
         return
     print(f"{report.videos} videos, {report.captions} captions and {report.seconds:.0f} s in {report.shards} shards")
+    if report.items:
+        print(", ".join(f"{count} {name}" for name, count in report.items.items()))
+    if report.spreads:
+        print(" " * 18 + "".join(f"{title:>10}" for title in ("min", "median", "p95", "max")))
+    for name, spread in report.spreads.items():
+        print(f"{name.replace('_', ' '):18}" + "".join(f"{value:10g}" for value in asdict(spread).values()))
     for name, extractor in report.streams.items():
         print(f"stream {name}: {extractor}" + ("" if extractor.holds_texts else f", {extractor.rate:g} a second"))
     print(f"{len(report.bad)} bad", *(f"  {problem.key}: {problem.reason}" for problem in report.bad), sep="\n")

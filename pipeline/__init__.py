@@ -3,6 +3,7 @@
 from datamodules.exports import lazy_exports
 
 _PUBLIC = {
+    "backbones.own": ["OwnBackbone"],
     "config.recipe": ["load_recipe"],
     "exporting": ["export", "load"],
     "extraction": ["extract"],

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from datamodules.errors import UserError
 from datamodules.files import parse_versioned, publish
@@ -16,9 +17,15 @@ MANIFEST_NAME = "manifest.json"
 FORMAT_VERSION = 1
 NO_WEIGHTS = "none"
 """The `weights` of an extractor that has no parameters."""
+AUTHORS_WEIGHTS = "authors"
+"""The `weights` of features that were made elsewhere, such as a paper's own. Their name alone identifies them."""
 BOX_WIDTH = 5
 
 StreamKind = Literal["features", "regions", "actions", "dense_captions"]
+
+
+def stream_name_for(extractor: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", extractor.lower())
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +117,10 @@ class Manifest:
     streams: dict[str, Extractor] = field(default_factory=dict)
     joins: str | None = None
     """The folder, relative to this one or as a URL, whose shards hold these records' other members."""
+    sounds: int = 0
+    """How many records are sound files. `video` does not describe those."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What decided the shards' content, with a digest of the inputs. By this a command knows its own finished work."""
 
     def write(self, folder: Path) -> None:
         fields = {"format": "vidlang-shards", "version": FORMAT_VERSION, **asdict(self)}
@@ -125,6 +136,8 @@ class Manifest:
                 video=fields["video"] and VideoSummary(**fields["video"]),
                 streams={name: Extractor(**extractor) for name, extractor in fields["streams"].items()},
                 joins=fields["joins"],
+                sounds=fields.get("sounds", 0),
+                settings=fields.get("settings", {}),
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{location} is damaged ({error!r}); restore it or write the shards again") from error

@@ -6,35 +6,22 @@ import json
 import re
 import tarfile
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from datamodules.errors import UserError
-from datamodules.files import make_writable_folder, publish, published
+from datamodules.files import published
 from datamodules.record import Caption, Record
-from datamodules.shards.index import Members, index_location, write_index
-from datamodules.shards.manifest import MANIFEST_NAME, ShardEntry
-
-LEFT_OUT_NAME = "left_out.jsonl"
+from datamodules.shards.index import Members, write_index
+from datamodules.shards.manifest import ShardEntry
 
 
 @dataclass(frozen=True)
 class Problem:
     key: str
     reason: str
-
-
-@dataclass(frozen=True)
-class WriteReport:
-    """What `prepare` or `extract` stored, and what it could not."""
-
-    videos: int
-    captions: int
-    shards: int
-    left_out: list[Problem]
-    dropped_captions: list[Problem]
 
 
 def key_for(video_id: str) -> str:
@@ -55,14 +42,6 @@ def encode_texts(texts: Iterable[Caption], duration: float) -> bytes:
     return json.dumps([{"text": text, "start": start, "end": end} for start, end, text in rows]).encode()
 
 
-def claim_folder(folder: Path) -> None:
-    if (folder / MANIFEST_NAME).exists():
-        raise UserError(f"{folder} already holds shards; choose another --out, or delete that folder first")
-    if foreign := [tar for tar in folder.glob("shard-*.tar") if not Path(index_location(str(tar))).exists()]:
-        raise UserError(f"{foreign[0]} was not written by vidlang and could be overwritten; choose another --out")
-    make_writable_folder(folder)
-
-
 def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) -> ShardEntry:
     """Store each record with its other members, which are given by extension."""
     from webdataset import TarWriter
@@ -74,6 +53,8 @@ def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) 
     with published(path) as file, TarWriter(file, encoder=False, mtime=0, format="PAX_FORMAT") as tar:
         for record, members in records:
             key, description = key_for(record.video_id), record.to_json()
+            if key in index:
+                raise UserError(f"the video {record.video_id!r} is listed twice; give each video an id of its own")
             index[key] = {}
             for extension, content in {"json": description, **members}.items():
                 tar.write({"__key__": key, extension: content})
@@ -81,21 +62,6 @@ def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) 
                 index[key][extension] = (tar.tarstream.offset - padding - len(content), len(content))
             digest.update(description)
             captions += len(record.captions)
-        # Before the tar appears, so that a tar without an index is never ours.
+        # Before the tar appears, so that no tar lacks its index.
         write_index(path, index, digest.hexdigest()[:16])
     return ShardEntry(path.name, len(index), captions, path.stat().st_size, digest.hexdigest()[:16])
-
-
-def conclude(folder: Path, shards: list[ShardEntry], left_out: list[Problem], dropped: list[Problem]) -> WriteReport:
-    """Name everything that was left out in a file, and refuse a result with no video."""
-    lines = [
-        json.dumps({"what": what, **asdict(problem)}) + "\n"
-        for what, problems in (("video", left_out), ("caption", dropped))
-        for problem in problems
-    ]
-    publish(folder / LEFT_OUT_NAME, "".join(lines))
-    videos = sum(shard.records for shard in shards)
-    if not videos:
-        first = f" The first, {left_out[0].key}: {left_out[0].reason}." if left_out else ""
-        raise UserError(f"none of the {len(left_out)} videos could be stored.{first} See {folder / LEFT_OUT_NAME}")
-    return WriteReport(videos, sum(shard.captions for shard in shards), len(shards), left_out, dropped)

@@ -2,5 +2,6 @@
 
 from pipeline.backbones.backbone import Backbone
 from pipeline.backbones.catalogue import build_backbone, rebuild_backbone
+from pipeline.backbones.own import OwnBackbone
 
-__all__ = ["Backbone", "build_backbone", "rebuild_backbone"]
+__all__ = ["Backbone", "OwnBackbone", "build_backbone", "rebuild_backbone"]

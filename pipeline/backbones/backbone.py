@@ -42,13 +42,16 @@ class Backbone(nn.Module):
         self.eval()
         try:
             with torch.no_grad(), FlopCounterMode(display=False) as counter:
-                width = self(torch.zeros(1, window, size, size, 3, dtype=torch.uint8)).shape[-1]
+                features = self(torch.zeros(1, window, size, size, 3, dtype=torch.uint8))
         except (RuntimeError, AssertionError) as error:
             raise UserError(
                 f"{name} cannot take {window} frames of {size} pixels ({error}); use its defaults"
             ) from error
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 1:
+            found = f"the shape {tuple(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
+            raise UserError(f"{name} gives {found} for one row of frames; it must give a tensor (rows, width)")
         self.flops_per_row = counter.get_total_flops()
-        self.extractor = Extractor(name, weights, width, rate, size, window)
+        self.extractor = Extractor(name, weights, features.shape[1], rate, size, window)
 
     def train(self, mode: bool = True) -> Self:
         """Always evaluation mode: batch statistics would make a sample's features depend on the cluster."""

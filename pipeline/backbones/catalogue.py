@@ -1,4 +1,4 @@
-"""Backbones by name: timm's image models, torchvision's ResNets and video models, and two small ones of our own."""
+"""Backbones by name: timm's image models, torchvision's ResNets and video models, two of ours, and plug-ins."""
 
 import hashlib
 import math
@@ -12,6 +12,7 @@ from datamodules.errors import UserError
 from datamodules.shards.manifest import NO_WEIGHTS, Extractor
 from pipeline.backbones.backbone import Backbone, Layout
 from pipeline.backbones.colours import Colours
+from pipeline.backbones.own import OwnBackbone, installed, installed_names
 from pipeline.backbones.side_by_side import side_by_side
 from pipeline.weights import read_foreign_weights
 
@@ -19,6 +20,7 @@ TORCHVISION_VIDEO_MODELS = ("s3d", "r3d_18", "mc3_18", "r2plus1d_18")
 TORCHVISION_IMAGE_MODELS = tuple(f"torchvision/resnet{depth}" for depth in (18, 34, 50, 101, 152))
 RANDOM = "random"
 PUBLISHED = "published"
+_OURS = ("tiny", "colours", *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ def build_backbone(
         for built, part, file, part_size, part_window in zip(networks, names, files, sizes, windows, strict=True)
     ]
     return parts[0] if len(parts) == 1 else side_by_side(parts)
+
+
+def build_own_backbone(
+    own: OwnBackbone, weights: str | None, *, rate: float, size: int | None, window: int | None
+) -> Backbone:
+    _check_weights(own.name, weights, is_own=True)
+    built = _from_own(own, weights)
+    return _wrap(built, own.name, _label(built, weights), rate, size or own.size, window or own.window)
 
 
 def rebuild_backbone(extractor: Extractor, *, load_weights: bool) -> Backbone:
@@ -105,27 +115,39 @@ def _checked(parts: list[tuple[str, str | None]]) -> list[tuple[str, str | None]
     """Every part is checked before any is downloaded."""
     for part, file in parts:
         _require_known(part)
-        if file is not None and file != RANDOM:
-            if part == "colours":
-                raise UserError(f"the colours backbone has no weights, so {file} cannot be loaded; leave it out")
-            if not Path(file).is_file():
-                raise UserError(f"there is no weights file {file}; check the path")
+        _check_weights(part, file, is_own=_plug_in(part) is not None)
     return parts
 
 
+def _check_weights(name: str, file: str | None, is_own: bool) -> None:
+    if file == RANDOM and is_own:
+        raise UserError(f"{name} loads its own weights, so they cannot be `{RANDOM}`; give a file, or leave them out")
+    if file is not None and file != RANDOM:
+        if name == "colours":
+            raise UserError(f"the colours backbone has no weights, so {file} cannot be loaded; leave it out")
+        if not Path(file).is_file():
+            raise UserError(f"there is no weights file {file}; check the path")
+
+
+def _plug_in(name: str) -> OwnBackbone | None:
+    return None if name in _OURS else installed(name)
+
+
 def _require_known(name: str) -> None:
-    ours = ("tiny", "colours", *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS)
-    if name in ours:
+    if name in _OURS or _plug_in(name):
         return
     import timm
 
     if ":" in name or not timm.is_model(name.removeprefix("timm/")):
         raise UserError(
-            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or {', '.join(ours)}"
+            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or "
+            f"{', '.join([*_OURS, *installed_names()])}, or install the package that offers it"
         )
 
 
 def _own_window(name: str) -> int:
+    if own := _plug_in(name):
+        return own.window
     return 16 if name in TORCHVISION_VIDEO_MODELS else 2 if name in ("tiny", "colours") else 1
 
 
@@ -134,7 +156,7 @@ def _limited(own: list[int], asked: int | None) -> list[int]:
 
 
 def _label(built: _Built, weights: str | None) -> str:
-    if weights is None or built.published_weights == NO_WEIGHTS:
+    if weights is None or isinstance(built.network, Colours):
         return built.published_weights
     return RANDOM if weights == RANDOM else file_label(weights)
 
@@ -158,7 +180,13 @@ def _build(name: str, weights: str | None, window: int | None) -> _Built:
         return _Built(Colours(), "bytes", (), (), 32, NO_WEIGHTS)
     if name in TORCHVISION_VIDEO_MODELS + TORCHVISION_IMAGE_MODELS:
         return _torchvision(name, weights)
-    return _timm(name, weights)
+    return _from_own(own, weights) if (own := _plug_in(name)) else _timm(name, weights)
+
+
+def _from_own(own: OwnBackbone, weights: str | None) -> _Built:
+    network = own.build()
+    load_weights_file(network, own.name, weights)
+    return _Built(network, "bytes", (), (), own.size, own.weights)
 
 
 def _tiny(weights: str | None, window: int) -> _Built:

@@ -1,19 +1,20 @@
 """What `extract` is asked for, checked before any work, and which maker serves it."""
 
-import logging
 import math
 import os
 import re
 from pathlib import Path
 
 from datamodules.errors import UserError
+from datamodules.files import make_writable_folder
 from datamodules.media import DEFAULT_DECODER
-from datamodules.shards.manifest import StreamKind
+from datamodules.parallel import DEFAULT_DEADLINE_SECONDS, require_deadline
+from datamodules.shards.job import Share, WriteReport
+from datamodules.shards.manifest import StreamKind, stream_name_for
 from datamodules.shards.shardset import ShardSet
-from datamodules.shards.writer import WriteReport, claim_folder
-from pipeline.backbones import build_backbone
+from pipeline.backbones import OwnBackbone, build_backbone
 from pipeline.backbones.captioner import Captioner
-from pipeline.backbones.catalogue import is_random_unasked
+from pipeline.backbones.catalogue import build_own_backbone, is_random_unasked
 from pipeline.backbones.detectors import DETECTORS, build_detector
 from pipeline.devices import pick_device, seeded
 from pipeline.extraction.from_frames import FrameNetwork, FromFrames
@@ -21,8 +22,6 @@ from pipeline.extraction.from_records import CaptionFile, Detections, Verbs
 from pipeline.extraction.storing import StreamMaker, store
 from pipeline.streams.choosing import AUTO, TINY
 from pipeline.video_input import warn_if_coarse
-
-log = logging.getLogger("vidlang")
 
 _FRAME_FLAGS = ("rate", "size", "batch_frames")
 _FEATURES: tuple[StreamKind, tuple[str, ...]] = ("features", ("weights", "window", *_FRAME_FLAGS))
@@ -39,7 +38,7 @@ _OTHERS: dict[str, tuple[StreamKind, tuple[str, ...]]] = {
 
 def extract(
     shards: str | os.PathLike[str],
-    backbone: str,
+    backbone: str | OwnBackbone,
     out: str | os.PathLike[str],
     *,
     weights: str | None = None,
@@ -57,54 +56,58 @@ def extract(
     workers: int | None = None,
     device: str = "auto",
     decoder: str = DEFAULT_DECODER,
+    decode_deadline: float = DEFAULT_DEADLINE_SECONDS,
+    rank: int = 0,
+    world_size: int = 1,
 ) -> WriteReport:
     """Store what `backbone` makes of every video as the stream `stream`. docs/extracting.md describes each option.
 
-    The result holds the captions too, so it trains without the videos.
+    The result holds the captions too, so it trains without the videos. Called again after an interruption, it goes on.
     """
-    kind, flags = _OTHERS.get(backbone, _FEATURES)
+    name = backbone if isinstance(backbone, str) else backbone.name
+    kind, flags = _OTHERS.get(name, _FEATURES) if isinstance(backbone, str) else _FEATURES
+    share = Share(rank, world_size)
+    require_deadline(decode_deadline)
     numbers = {"rate": rate, "size": size, "window": window, "regions": regions, "batch_frames": batch_frames}
     names = {"weights": weights, "verbs": verbs, "annotations": annotations, "format": format, "videos": videos}
-    _check_flags(backbone, flags, {**numbers, **names, "from_stream": from_stream})
+    _check_flags(name, flags, {**numbers, **names, "from_stream": from_stream})
     source, out = ShardSet(shards), Path(out)
     if source.video is None and "size" in flags:
         raise UserError(f"{source.location} holds no video; extract from the shards that `vidlang prepare` wrote")
     if len(source.folders) > 1:
         raise UserError(f"{source.location} names {len(source.folders)} folders; extract from each into its own")
-    stream = stream or re.sub(r"[^a-z0-9]+", "_", backbone.lower())
+    stream = stream or stream_name_for(name)
     _check_stream_name(stream, kind, source)
     target = pick_device(device)
-    claim_folder(out)
+    make_writable_folder(out)
 
     maker: StreamMaker
     if backbone == "verbs":
-        maker = Verbs(source, _path(verbs))
+        maker = Verbs(source, stream, _path(verbs))
     elif backbone == "caption_file":
-        maker = CaptionFile(source, _path(annotations), format, _path(videos))
+        maker = CaptionFile(source, stream, _path(annotations), format, _path(videos))
     elif backbone == "detections":
-        maker = Detections(source, from_stream, regions)
+        maker = Detections(source, stream, from_stream, regions)
     else:
         with seeded(0):  # So that random weights, if asked for, are the same for every split.
             network = _frame_network(kind, backbone, weights, rate or 1.0, size, window, regions)
         warn_if_coarse(source, network.extractor)
-        maker = FromFrames(source, network, target, batch_frames, workers, decoder)
-
-    report = store(maker, stream, out)
-    if maker.without_texts:
-        remedy = "; for other verbs or another language, list them in --verbs FILE" if kind == "actions" else ""
-        log.warning(f"{maker.without_texts} of the {report.videos} videos have no {kind.replace('_', ' ')}{remedy}")
-    return report
+        maker = FromFrames(source, stream, network, target, batch_frames, workers, decoder, decode_deadline)
+    maker.settings["regions"] = regions
+    return store(maker, out, share)
 
 
 def _frame_network(
     kind: StreamKind,
-    name: str,
+    name: str | OwnBackbone,
     weights: str | None,
     rate: float,
     size: int | None,
     window: int | None,
     regions: int | None,
 ) -> FrameNetwork:
+    if isinstance(name, OwnBackbone):
+        return build_own_backbone(name, weights, rate=rate, size=size, window=window)
     if kind == "regions":
         return build_detector(name, weights, rate=rate, size=size, regions=regions)
     if kind == "dense_captions":

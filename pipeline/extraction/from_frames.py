@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,29 +12,33 @@ import torch
 
 from datamodules.clip_readers import FrameReader, RowGrid, row_count
 from datamodules.errors import BadSample
-from datamodules.loading import load_in_order
-from datamodules.parallel import available_cores
+from datamodules.heartbeat import waiting_for_storage
+from datamodules.limits import require_duration, require_size
+from datamodules.parallel import Lost, available_cores, ordered_map
 from datamodules.record import Record
+from datamodules.shards.job import Made
 from datamodules.shards.shardset import ShardSet
-from datamodules.shards.writer import Problem, encode_features, encode_texts
+from datamodules.shards.writer import Problem, encode_features
 from pipeline.backbones import Backbone
 from pipeline.backbones.captioner import Captioner
 from pipeline.backbones.detectors import Detector
 from pipeline.extraction.from_records import timed_by_row
-from pipeline.extraction.storing import Made, StreamMaker
+from pipeline.extraction.storing import StreamMaker
 
 FrameNetwork = Backbone | Detector | Captioner
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """Some consecutive rows of one record."""
+    """Some consecutive rows of one record, so few that a long video never sits in memory whole."""
 
+    shard: int
     number: int
     key: str
-    record: Record | None = None
+    span: range = range(0)
     rows: Any = ()
-    """Frames from the loader, and after the network a tensor or lists of captions."""
+    """Frames from the decoder, and after the network a tensor or lists of captions."""
+    record: Record | None = None
     fault: str | None = None
 
 
@@ -41,15 +46,18 @@ class FromFrames(StreamMaker):
     def __init__(
         self,
         source: ShardSet,
+        stream: str,
         network: FrameNetwork,
         device: torch.device,
         batch_frames: int | None,
         workers: int | None,
         decoder: str,
+        deadline: float,
     ) -> None:
         extractor, on_gpu = network.extractor, device.type == "cuda"
-        super().__init__(source, extractor)
-        self.network, self.device = network.to(device), device
+        super().__init__(source, stream, extractor)
+        self.settings = {"decoder": decoder}
+        self.network, self.device, self.deadline = network.to(device), device, deadline
         if batch_frames is None:
             batch_frames = int((512 if on_gpu else 16) * min(1, (224 / extractor.size) ** 2))
         self.batch_rows = max(1, batch_frames // extractor.window)
@@ -57,10 +65,39 @@ class FromFrames(StreamMaker):
         self.reader = FrameReader(grid, extractor.size, extractor.window, decoder=decoder)
         self.workers = workers if workers is not None else min(8, available_cores()) if on_gpu else 1
 
-    def make(self, shard: int) -> Generator[Made, None, None]:
-        with closing(load_in_order(_Pieces(self.source, shard, self.reader), self.workers)) as pieces:
-            for _, parts in itertools.groupby(self._through_network(pieces), lambda piece: piece.number):
-                yield self._whole_video(list(parts))
+    def make(self, shards: list[int]) -> Generator[Made | Problem, None, None]:
+        with closing(self._decoded(shards)) as decoded:
+            # A batch never spans shards: its size moves the last bits of a result, which must not depend on the rank.
+            for _, pieces in itertools.groupby(decoded, lambda piece: piece.shard):
+                for _, parts in itertools.groupby(self._through_network(pieces), lambda piece: piece.number):
+                    yield self._whole_video(list(parts))
+
+    def _decoded(self, shards: list[int]) -> Generator[_Piece, None, None]:
+        lost: set[tuple[int, int]] = set()
+        wanted = (
+            piece
+            for shard in shards
+            for number in range(self.source.counts[shard])
+            for piece in self._pieces(shard, number)
+            if (shard, number) not in lost  # Each of its other pieces might take as long to fail.
+        )
+        decode = partial(_decode, self.source, self.reader)
+        with closing(ordered_map(decode, wanted, self.workers, self.deadline)) as results:
+            for result in results:
+                if isinstance(result, Lost):
+                    lost.add((result.item.shard, result.item.number))
+                yield replace(result.item, fault=result.reason) if isinstance(result, Lost) else result
+
+    def _pieces(self, shard: int, number: int) -> list[_Piece]:
+        stored = self.source.read(shard, number)
+        piece = _Piece(shard, number, stored.key)
+        try:
+            require_duration(stored.record.duration)
+        except BadSample as error:
+            return [replace(piece, fault=str(error))]
+        rows = range(row_count(stored.record.duration, self.extractor.rate))
+        first, *rest = (replace(piece, span=rows[at : at + self.batch_rows]) for at in rows[:: self.batch_rows])
+        return [replace(first, record=stored.record), *rest]
 
     def _through_network(self, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
         """The same pieces with the network's results for frames. Short videos share a batch."""
@@ -68,7 +105,7 @@ class FromFrames(StreamMaker):
         for piece in itertools.chain(pieces, [None]):
             if piece is not None:
                 waiting.append(piece)
-            frames = [piece.rows for piece in waiting if piece.fault is None]
+            frames = [torch.from_numpy(piece.rows) for piece in waiting if piece.fault is None]
             if piece is not None and sum(map(len, frames)) < self.batch_rows:
                 continue
             results = self._run(torch.cat(frames)) if frames else ()
@@ -83,43 +120,31 @@ class FromFrames(StreamMaker):
             results = self.network(frames.to(self.device))
             return results if self.extractor.holds_texts else results.half().cpu()
 
-    def _whole_video(self, parts: list[_Piece]) -> Made:
+    def _whole_video(self, parts: list[_Piece]) -> Made | Problem:
         key, record = parts[0].key, parts[0].record
         if faults := [part.fault for part in parts if part.fault is not None]:
             return Problem(key, faults[0])
         assert record is not None
         if self.extractor.holds_texts:
             texts = timed_by_row([row for part in parts for row in part.rows], self.extractor.rate, record.duration)
-            self.without_texts += not texts
-            return record, encode_texts(texts, record.duration)
+            return self.with_texts(record, texts)
         rows = torch.cat([part.rows for part in parts])
+        try:
+            require_size(rows.nbytes)
+        except BadSample as error:
+            return Problem(key, str(error))
         if not rows.isfinite().all():
             return Problem(key, "its features do not fit in fp16")
-        return record, encode_features(rows.numpy())
+        return Made(record, {f"{self.stream}.npy": encode_features(rows.numpy())})
 
 
-class _Pieces:
-    """One shard's frames in pieces of bounded size, so that a long video never sits in memory whole."""
-
-    def __init__(self, shards: ShardSet, shard: int, reader: FrameReader) -> None:
-        self.shards, self.shard, self.reader = shards, shard, reader
-        self.pieces = [(number, first) for number in range(shards.counts[shard]) for first in self._first_rows(number)]
-
-    def _first_rows(self, number: int) -> range:
-        try:
-            rows = row_count(self.shards.read(self.shard, number).record.duration, self.reader.grid.rate)
-        except BadSample:
-            rows = 1  # Reading that one piece reports the fault.
-        return range(0, rows, self.reader.grid.max_rows)
-
-    def __len__(self) -> int:
-        return len(self.pieces)
-
-    def __getitem__(self, item: int) -> _Piece:
-        number, first = self.pieces[item]
-        stored, grid = self.shards.read(self.shard, number), self.reader.grid
-        try:
-            rows = np.arange(first, min(first + grid.max_rows, row_count(stored.record.duration, grid.rate)))
-            return _Piece(number, stored.key, stored.record, torch.from_numpy(self.reader.read_rows(stored, rows)))
-        except BadSample as error:
-            return _Piece(number, stored.key, fault=str(error))
+def _decode(source: ShardSet, reader: FrameReader, piece: _Piece) -> _Piece:
+    if piece.fault is not None:
+        return piece
+    try:
+        with waiting_for_storage():
+            stored = source.read(piece.shard, piece.number)
+            stored.video_file()  # Reads the indexes of the folders that it joins to.
+        return replace(piece, rows=reader.read_rows(stored, np.array(piece.span)))
+    except BadSample as error:
+        return replace(piece, fault=str(error))

@@ -11,12 +11,13 @@ from tempfile import TemporaryDirectory
 from datamodules.errors import BadSample, UserError
 from datamodules.formats import read_annotations
 from datamodules.record import Caption, Source
+from datamodules.shards.job import Made
 from datamodules.shards.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
-from datamodules.shards.writer import Problem, encode_texts, key_for
+from datamodules.shards.writer import Problem, key_for
 from pipeline.backbones.catalogue import file_label
-from pipeline.extraction.storing import Made, StreamMaker
+from pipeline.extraction.storing import StreamMaker, digest_of
 from pipeline.streams.choosing import AUTO, stored_stream
 from pipeline.streams.detected import Regions
 from pipeline.streams.verbs import Lexicon
@@ -29,46 +30,47 @@ DEFAULT_CAPTIONS_A_ROW = 5
 
 class _FromRecords(StreamMaker):
     @abstractmethod
-    def texts_of(self, stored: StoredRecord) -> list[Caption]: ...
+    def made_of(self, stored: StoredRecord) -> Made: ...
 
-    def make(self, shard: int) -> Generator[Made, None, None]:
-        for number in range(self.source.counts[shard]):
-            stored = self.source.read(shard, number)
-            try:
-                record, texts = stored.record, self.texts_of(stored)
-            except BadSample as error:
-                yield Problem(stored.key, str(error))
-            else:
-                self.without_texts += not texts
-                yield record, encode_texts(texts, record.duration)
+    def make(self, shards: list[int]) -> Generator[Made | Problem, None, None]:
+        for shard in shards:
+            for number in range(self.source.counts[shard]):
+                stored = self.source.read(shard, number)
+                try:
+                    yield self.made_of(stored)
+                except BadSample as error:
+                    yield Problem(stored.key, str(error))
 
 
 class Verbs(_FromRecords):
-    def __init__(self, source: ShardSet, verbs: Path | None) -> None:
+    def __init__(self, source: ShardSet, stream: str, verbs: Path | None) -> None:
         self.lexicon = Lexicon.english() if verbs is None else Lexicon.read(verbs)
-        super().__init__(source, self.lexicon.extractor)
+        super().__init__(source, stream, self.lexicon.extractor)
 
-    def texts_of(self, stored: StoredRecord) -> list[Caption]:
-        return self.lexicon.actions(stored.record.captions)
+    def made_of(self, stored: StoredRecord) -> Made:
+        return self.with_texts(stored.record, self.lexicon.actions(stored.record.captions))
 
 
 class Detections(_FromRecords):
-    def __init__(self, source: ShardSet, stream: str | None, most: int | None) -> None:
-        self.stream = stored_stream(source, "regions", stream or AUTO)
-        self.detector, self.most = source.streams[self.stream], most or DEFAULT_CAPTIONS_A_ROW
+    def __init__(self, source: ShardSet, stream: str, regions: str | None, most: int | None) -> None:
+        self.regions = stored_stream(source, "regions", regions or AUTO)
+        self.detector, self.most = source.streams[self.regions], most or DEFAULT_CAPTIONS_A_ROW
         if len(self.detector.class_names) != self.detector.classes:
-            raise UserError(f"the manifest does not name the classes of {self.stream}; extract those regions again")
-        super().__init__(source, wording_extractor(self.detector))
+            raise UserError(f"the manifest does not name the classes of {self.regions}; extract those regions again")
+        super().__init__(source, stream, wording_extractor(self.detector))
+        self.settings = {"from_stream": self.regions}
 
-    def texts_of(self, stored: StoredRecord) -> list[Caption]:
-        table = stored.rows(self.stream, self.detector)
+    def made_of(self, stored: StoredRecord) -> Made:
+        table = stored.rows(self.regions, self.detector)
         rows = (Regions.unpacked(table.read(row, row + 1)[0], self.detector.width) for row in range(len(table)))
         phrases = [describe_regions(regions, self.detector)[: self.most] for regions in rows]
-        return timed_by_row(phrases, self.detector.rate, stored.record.duration)
+        return self.with_texts(stored.record, timed_by_row(phrases, self.detector.rate, stored.record.duration))
 
 
 class CaptionFile(_FromRecords):
-    def __init__(self, source: ShardSet, annotations: Path | None, format: str | None, videos: Path | None) -> None:
+    def __init__(
+        self, source: ShardSet, stream: str, annotations: Path | None, format: str | None, videos: Path | None
+    ) -> None:
         if annotations is None:
             raise UserError("--backbone caption_file needs the table of dense captions; name it with --annotations")
         # The readers look for each video only to name it, and here the videos may be long gone.
@@ -89,11 +91,12 @@ class CaptionFile(_FromRecords):
         if others := [item.record.video_id for item in listed if item.record.video_id not in known]:
             log.warning(f"{len(others)} videos of {annotations}, such as {others[0]}, are not in {source.location}")
         label = file_label(annotations) if annotations.is_file() else annotations.resolve().name
-        super().__init__(source, Extractor("caption_file", label, 0, size=0, window=0, kind="dense_captions"))
+        super().__init__(source, stream, Extractor("caption_file", label, 0, size=0, window=0, kind="dense_captions"))
+        self.settings = {"captions": digest_of(item.record for item in listed)}
 
-    def texts_of(self, stored: StoredRecord) -> list[Caption]:
+    def made_of(self, stored: StoredRecord) -> Made:
         if (listed := self.by_key.get(stored.key)) is None:
-            return []
+            return self.with_texts(stored.record, [])
         duration = stored.record.duration
         kept, dropped = [], list(listed.dropped)
         for caption in listed.record.captions:
@@ -101,8 +104,7 @@ class CaptionFile(_FromRecords):
                 dropped.append(f"a dense caption starts at {caption.start:g} s and the video ends at {duration:g} s")
             else:
                 kept.append(caption)
-        self.dropped_captions += [Problem(stored.key, reason) for reason in dropped]
-        return kept
+        return self.with_texts(stored.record, kept, dropped)
 
 
 def _by_key(listed: Sequence[Source], folder: Path) -> dict[str, Source]:

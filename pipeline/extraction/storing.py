@@ -1,56 +1,62 @@
 """Writing one stream as shards that mirror those it was made from."""
 
+import hashlib
+import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterable
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from datamodules.progress import with_progress
-from datamodules.record import Record
+from datamodules.record import Caption, Record
 from datamodules.shards import storage
-from datamodules.shards.manifest import Extractor, Manifest
+from datamodules.shards.job import Facts, Made, ShardJob, Share, WriteReport
+from datamodules.shards.manifest import Extractor, Manifest, ShardEntry
 from datamodules.shards.shardset import ShardSet
-from datamodules.shards.writer import Problem, WriteReport, conclude, write_shard
+from datamodules.shards.writer import Problem, encode_texts
 
-Made = tuple[Record, bytes] | Problem
-"""A record with its member of the new stream, or why it has none."""
+log = logging.getLogger("vidlang")
 
 
 class StreamMaker(ABC):
-    def __init__(self, source: ShardSet, extractor: Extractor) -> None:
-        self.source, self.extractor = source, extractor
-        self.dropped_captions: list[Problem] = []
-        self.without_texts = 0
-        """How many records were stored with an empty list of texts."""
+    def __init__(self, source: ShardSet, stream: str, extractor: Extractor) -> None:
+        self.source, self.stream, self.extractor = source, stream, extractor
+        self.settings: dict[str, Any] = {}
+        """What decides the stream's content besides the source and the extractor."""
 
     @abstractmethod
-    def make(self, shard: int) -> Generator[Made, None, None]:
-        """One result for each record of the source's shard, in order."""
+    def make(self, shards: list[int]) -> Generator[Made | Problem, None, None]:
+        """One result for each record of these shards of the source, in order."""
+
+    def with_texts(self, record: Record, texts: list[Caption], dropped: Iterable[str] = ()) -> Made:
+        members = {f"{self.stream}.json": encode_texts(texts, record.duration)}
+        return Made(record, members, tuple(dropped), {"has_texts": bool(texts)})
 
 
-def store(maker: StreamMaker, stream: str, out: Path) -> WriteReport:
-    source = maker.source
-    extension = f"{stream}.json" if maker.extractor.holds_texts else f"{stream}.npy"
-    left_out: list[Problem] = []
-    ticks = with_progress(range(len(source)), "Extracting", len(source))
+def store(maker: StreamMaker, out: Path, share: Share) -> WriteReport:
+    source, extractor = maker.source, maker.extractor
+    entries = [entry for _, entry in source.shards]
+    numbers = {entry.name: number for number, entry in enumerate(entries)}
 
-    def members(results: Iterator[Made]) -> Iterator[tuple[Record, dict[str, bytes]]]:
-        for result in results:
-            next(ticks)
-            if isinstance(result, Problem):
-                left_out.append(result)
-            else:
-                yield result[0], {extension: result[1]}
+    def describe(shards: list[ShardEntry], facts: Facts) -> Manifest:
+        if empty := facts["has_texts"][False]:
+            remedy = "; for other verbs or another language, list them in --verbs FILE" * (extractor.kind == "actions")
+            kind = extractor.kind.replace("_", " ")
+            log.warning(f"{empty} of the {facts['has_texts'].total()} videos have no {kind}{remedy}")
+        (folder,) = source.folders
+        joins = folder if storage.is_remote(folder) else os.path.relpath(folder, out.resolve())
+        return Manifest(shards, streams={maker.stream: extractor}, joins=joins)
 
-    entries = []
-    for shard, (_, entry) in enumerate(source.shards):
-        with closing(maker.make(shard)) as results:
-            entries.append(write_shard(out / entry.name, members(results)))
-    next(ticks, None)
+    made_by = {key: value for key, value in asdict(extractor).items() if key != "class_names"}
+    settings = {**made_by, "stream": maker.stream, **maker.settings, "inputs": digest_of([entries, source.video])}
+    counts = {entry.name: entry.records for entry in entries}
+    job = ShardJob(out, counts, settings, lambda names: maker.make([numbers[name] for name in names]), describe)
+    return job.run(share, "Extracting")
 
-    report = conclude(out, entries, left_out, maker.dropped_captions)
-    (folder,) = source.folders
-    joins = folder if storage.is_remote(folder) else os.path.relpath(folder, out.resolve())
-    Manifest(entries, streams={stream: maker.extractor}, joins=joins).write(out)
-    return report
+
+def digest_of(values: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(repr(value).encode())
+    return digest.hexdigest()[:16]

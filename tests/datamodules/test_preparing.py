@@ -1,10 +1,12 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
 
 from datamodules import ShardSet, UserError, check, prepare
+from datamodules.formats import FORMATS
 from tests.support import cli, curve, lines, train_toy, write_feature_shards
 
 
@@ -48,6 +50,17 @@ def test_shards_are_the_same_bytes_for_any_number_of_workers(drawn, videos, tmp_
 
 def test_a_shard_ends_at_its_size(mixed, tmp_path):
     assert prepare("table", mixed / "table.csv", mixed, tmp_path / "out", shard_megabytes=0.001, workers=0).shards == 2
+
+
+def test_columns_name_a_tables_fields(mixed, tmp_path, capfd):
+    (mixed / "own.csv").write_text("File,Title Text\na.mp4,hello\n")
+    source = "table", "--annotations", mixed / "own.csv", "--videos", mixed, "--out", tmp_path / "out"
+    assert cli(capfd, "prepare", *source, "--columns", "video=File", "--columns", "caption=Title Text")[0] == 0
+    assert ShardSet(tmp_path / "out")[0].record.captions[0].text == "hello"
+
+
+def test_the_help_lists_every_format(capfd):
+    assert set(FORMATS) <= set(re.findall(r"\w+", cli(capfd, "prepare", "--help")[1]))
 
 
 def test_existing_shards_are_never_overwritten_and_no_video_is_an_error(drawn, videos, tmp_path):
