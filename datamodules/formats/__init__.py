@@ -5,7 +5,37 @@ from itertools import chain
 from pathlib import Path
 
 from datamodules.errors import UserError
-from datamodules.formats import howto100m, msrvtt, subtitles, table
+from datamodules.formats import (
+    activitynet_captions,
+    audioset,
+    ava,
+    charades,
+    cmu_mosi,
+    coin,
+    crosstask,
+    didemo,
+    esc50,
+    folders,
+    hmdb51,
+    how2,
+    howto100m,
+    kinetics,
+    lsmdc,
+    msrvtt,
+    msrvtt_qa,
+    msvd,
+    pictures,
+    salads,
+    subtitles,
+    table,
+    tgif,
+    tgif_qa,
+    tv,
+    ucf101,
+    violin,
+    webvid,
+    youcook2,
+)
 from datamodules.record import Source
 
 __all__ = ["FORMATS", "Reader", "read_annotations"]
@@ -14,13 +44,45 @@ Reader = Callable[[Path, Path, str | None], Iterator[Source]]
 """Takes the annotations, the videos folder and the split."""
 
 FORMATS: dict[str, Reader] = {
+    "50salads": salads.read,
+    "activitynet_captions": activitynet_captions.read,
+    "audioset": audioset.read,
+    "ava": ava.read,
+    "charades": charades.read,
+    "charades_sta": charades.read_queries,
+    "cmu_mosi": cmu_mosi.read,
+    "coco": pictures.read_coco,
+    "coin": coin.read,
+    "crosstask": crosstask.read,
+    "didemo": didemo.read,
+    "esc50": esc50.read,
+    "folders": folders.read,
+    "hmdb51": hmdb51.read,
+    "how2qa": how2.read_questions,
+    "how2r": how2.read_queries,
     "howto100m": howto100m.read,
+    "kinetics": kinetics.read,
+    "lsmdc": lsmdc.read,
     "msrvtt": msrvtt.read,
+    "msrvtt_mc": msrvtt_qa.read_choices,
+    "msrvtt_qa": msrvtt_qa.read,
+    "msvd": msvd.read,
     "subtitles": subtitles.read,
     "table": table.read,
+    "tgif": tgif.read,
+    "tgif_qa": tgif_qa.read,
+    "tv_subtitles": tv.read_subtitles,
+    "tvc": tv.read_captions,
+    "tvqa": tv.read_questions,
+    "tvr": tv.read_queries,
+    "ucf101": ucf101.read,
+    "violin": violin.read,
+    "visual_genome": pictures.read_visual_genome,
+    "webvid": webvid.read,
+    "youcook2": youcook2.read,
 }
 
-_STORED_BESIDE_VIDEOS = {"subtitles"}
+_STORED_BESIDE_VIDEOS = {"folders", "subtitles"}
 
 
 def read_annotations(

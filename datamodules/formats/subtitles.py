@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.errors import UserError
-from datamodules.formats.common.captions import CaptionList
 from datamodules.formats.common.cues import read_cues
+from datamodules.formats.common.drafts import Draft
 from datamodules.formats.common.files import list_files
 from datamodules.formats.common.splits import refuse_split
 from datamodules.formats.common.videos import VideoFolder, strip_video_suffix
@@ -61,8 +61,10 @@ def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]
     all_videos = map(strip_video_suffix, folder.names()) if annotations.is_dir() else ()
     for video_id in sorted({*chosen, *all_videos}):
         found = folder.match(posixpath.basename(video_id), posixpath.dirname(video_id))
-        captions = read_cues(chosen[video_id].path) if video_id in chosen else CaptionList()
-        yield captions.to_source(video_id, videos / (found or f"{video_id}.mp4"))
+        draft = Draft()
+        if video_id in chosen:
+            read_cues(chosen[video_id].path, draft.caption)
+        yield draft.to_source(video_id, videos / (found or f"{video_id}.mp4"))
 
 
 def _pair(root: Path, name: str, folder: VideoFolder, is_beside: bool) -> tuple[str, str]:

@@ -1,19 +1,19 @@
-"""A user's own table, with the columns `video`, `caption` and optionally `start`, `end` and `split`."""
+"""A user's own table of captions, questions or labels, with a column that names each row's file."""
 
 import os
 import posixpath
 import re
-import reprlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from datamodules.errors import UserError
-from datamodules.formats.common.captions import CaptionList
+from datamodules.formats.common.drafts import Drafts
+from datamodules.formats.common.rows import Row
 from datamodules.formats.common.splits import match_split
-from datamodules.formats.common.tables import Row, read_table
-from datamodules.formats.common.times import is_no_time, parse_seconds, uses_decimal_comma
+from datamodules.formats.common.times import uses_decimal_comma
 from datamodules.formats.common.videos import VideoFolder, has_video_suffix, strip_video_suffix
+from datamodules.formats.table_fields import Layout, add_row
 from datamodules.record import Source
 
 _URL_OR_DRIVE = re.compile(r"[a-z][a-z0-9+]*://|[a-z]:/", re.IGNORECASE)
@@ -23,70 +23,42 @@ def read(
     annotations: Path, videos: Path, split: str | None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Source]:
     # The file is read again for each question about it, since ten million rows are too many to hold.
-    def rows() -> Iterator[Row]:
-        mapped = {field: "_".join(column.lower().split()) for field, column in (columns or {}).items()}
-        required = list(({"video": "video", "caption": "caption"} | mapped).values())
-        for where, cells in read_table(annotations, required, optional=("start", "end", "split")):
-            yield Row(where, cells | {field: cells[column] for field, column in mapped.items()})
-
+    rows = Layout(annotations, columns or {}).rows
     first_row = next(rows(), None)
     if first_row is None:
         return
-    _refuse_misnamed_times(first_row, annotations)
-    decimal_comma = "start" in first_row.cells and uses_decimal_comma(
-        row.cells.get(column) for row in rows() for column in ("start", "end")
-    )
+    numbers = [name for name in first_row.cells if name.partition(".")[0] in ("start", "end", "score", "fps")]
+    decimal_comma = bool(numbers) and uses_decimal_comma(row.cells.get(name) for row in rows() for name in numbers)
     spellings = None if split is None else match_split(split, map(_split_of, rows()), annotations)
 
     def chosen_rows() -> Iterator[Row]:
         return (row for row in rows() if spellings is None or _split_of(row) in spellings)
 
     files = _locate({_video_name(row, videos) for row in chosen_rows()}, VideoFolder(videos))
-    captions: defaultdict[str, CaptionList] = defaultdict(CaptionList)
+    drafts = Drafts()
+    given_ids: dict[str, str] = {}
+    owners: dict[str, str] = {}
     for row in chosen_rows():
-        video_captions, span = captions[files[_video_name(row, videos)]], _span(row, decimal_comma)
-        for text in _texts(row):
-            video_captions.add(row.where, text, span)
+        name = files[_video_name(row, videos)]
+        add_row(drafts[name], row, decimal_comma)
+        if "record_id" in first_row.cells:
+            record_id = row.name("record_id")
+            if given_ids.setdefault(name, record_id) != record_id or owners.setdefault(record_id, name) != name:
+                raise UserError(
+                    f"{row.where}: an earlier row pairs the record_id {record_id!r} or the file {name!r} differently; "
+                    "give each file one id of its own"
+                )
 
-    stems = {name: _without_extension(name, videos) for name in captions}
+    stems = {name: _without_extension(name, videos) for name in drafts}
     stem_counts = Counter(stems.values())
     for name, stem in stems.items():
-        collides = stem_counts[stem] > 1 or stem in captions
-        yield captions[name].to_source(name if collides else stem, videos / name)
-
-
-def _refuse_misnamed_times(row: Row, annotations: Path) -> None:
-    """Ignoring `start_time` and `end_time` would quietly make every caption describe its whole video."""
-    starts = [name for name in row.cells if re.search(r"(?<![a-z])(start|begin)", name)]
-    ends = [name for name in row.cells if re.search(r"(?<![a-z])(end|stop)", name)]
-    if starts and ends and "start" not in starts:
-        raise UserError(
-            f"{annotations} has the columns {starts[0]!r} and {ends[0]!r}; rename them to 'start' and 'end' "
-            "if they time the captions within the video files, and remove them if not"
-        )
+        collides = stem_counts[stem] > 1 or stem in drafts
+        yield drafts[name].to_source(given_ids.get(name, name if collides else stem), videos / name)
 
 
 def _split_of(row: Row) -> str:
     value = row.cells.get("split")
     return "" if value is None else str(value)
-
-
-def _texts(row: Row) -> list[object]:
-    caption = row.cells["caption"]
-    texts = caption if isinstance(caption, list) and caption else [caption]
-    if any(isinstance(text, dict) for text in texts):
-        raise UserError(f"{row.where}: the caption is {reprlib.repr(caption)}; make it text or a list of texts")
-    return texts
-
-
-def _span(row: Row, decimal_comma: bool) -> tuple[float, float] | None:
-    start, end = row.cells.get("start"), row.cells.get("end")
-    if is_no_time(start) and is_no_time(end):
-        return None
-    if is_no_time(start) or is_no_time(end):
-        found = f"an end, {end!r}, but no start" if is_no_time(start) else f"a start, {start!r}, but no end"
-        raise UserError(f"{row.where}: found {found}; give both, or neither for a caption of the whole video")
-    return parse_seconds(start, row.where, decimal_comma), parse_seconds(end, row.where, decimal_comma)
 
 
 def _video_name(row: Row, videos: Path) -> str:

@@ -1,1 +1,1 @@
-"""What the readers share: files, tables, times, captions, splits and finding videos."""
+"""What the readers share: files, rows, tables, times, splits, drafts of records and finding videos."""

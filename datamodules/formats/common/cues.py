@@ -3,14 +3,15 @@
 import html
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from datamodules.errors import UserError
-from datamodules.formats.common.captions import CaptionList
 from datamodules.formats.common.files import open_text
 from datamodules.formats.common.times import parse_seconds
+from datamodules.record import Span
 
 _log = logging.getLogger(__name__)
 
@@ -35,14 +36,13 @@ class _Cue:
     opens_with_word_times: bool
 
 
-def read_cues(path: Path) -> CaptionList:
+def read_cues(path: Path, add: Callable[[str, object, Span], None]) -> None:
+    """Give `add` each cue's place, text and span."""
     cues = _parse(path)
     if not cues:
-        _log.warning("%s holds no cues, so its video gets no captions", path)
-    captions = CaptionList()
+        _log.warning("%s holds no cues, so its video gets no text from it", path)
     for cue in _unroll(cues) if _is_rolling(cues) else cues:
-        captions.add(cue.where, " ".join(cue.lines), (cue.start, cue.end))
-    return captions
+        add(cue.where, " ".join(cue.lines), (cue.start, cue.end))
 
 
 def _parse(path: Path) -> list[_Cue]:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import reprlib
 import zlib
 from collections import Counter
@@ -12,6 +13,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from datamodules.errors import UserError
+
+_CHUNK_CHARACTERS = 2**20
+_LONGEST_ENTRY = 64_000_000
+_NOT_SPACE = re.compile(r"\S")
 
 
 def content_suffix(path: Path) -> str:
@@ -61,12 +66,8 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeated_keys)
     except json.JSONDecodeError as error:
-        found = text[error.pos : error.pos + 30]
-        raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON at {found!r} ({error.msg}); "
-            "correct it there or download the file again"
-        ) from error
-    except ValueError as error:
+        raise _invalid_json(f"{path}, line {error.lineno}, column {error.colno}", error) from error
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: {error}") from error
 
 
@@ -80,7 +81,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             where = f"{path}, line {number}"
             try:
                 value = decoder.decode(line)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 problem = error.msg if isinstance(error, json.JSONDecodeError) else error
                 raise UserError(
                     f"{where}: cannot read {line.strip()[:60]!r} ({problem}); write one whole JSON object on each line"
@@ -90,15 +91,87 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             yield where, value
 
 
-def json_field(parent: Any, key: str, kind: type | tuple[type, ...], where: str) -> Any:
-    """`parent[key]`, once `parent` is known to be an object and the value to be of the given kind."""
-    if not isinstance(parent, dict) or key not in parent:
-        found = f"the keys {reprlib.repr(list(parent))}" if isinstance(parent, dict) else reprlib.repr(parent)
-        raise UserError(f"{where}: expected an object with {key!r}, found {found}; check the file and the format")
-    if not isinstance(parent[key], kind):
-        expected = " or ".join(each.__name__ for each in (kind if isinstance(kind, tuple) else (kind,)))
-        raise UserError(f"{where}: {key!r} is {reprlib.repr(parent[key])}; give it a value of type {expected}")
-    return parent[key]
+def stream_json(path: Path, kind: type[dict[str, Any]] | type[list[Any]]) -> Iterator[tuple[Any, Any]]:
+    """Yield each key or index of a JSON object or list with its value, holding a few entries at a time.
+
+    Streaming libraries refuse NaN, which Python writes into these files for a blank caption.
+    """
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
+    opening, closing = "{}" if kind is dict else "[]"
+
+    def entry_at(text: str, position: int) -> tuple[str | None, Any, str, int]:
+        key = None
+        if kind is dict:
+            key, position = decoder.raw_decode(text, _after(text, position, '"') - 1)
+            position = _after(text, position, ":")
+        value, position = decoder.raw_decode(text, _skip_space(text, position))
+        position = _after(text, position, "," + closing)
+        return key, value, text[position - 1], position
+
+    with open_text(path) as file:
+        text, lines_before, seen, count = file.read(_CHUNK_CHARACTERS), 0, set(), 0
+        position = _skip_space(text, 0) + 1
+        if text[position - 1 : position] != opening:
+            shape = "object keyed by video id" if kind is dict else "list"
+            raise UserError(f"{path} is not a JSON {shape}: it opens with {text[:30]!r}; check the file and the format")
+        is_closed = text.startswith(closing, _skip_space(text, position))
+        position = _after(text, position, closing) if is_closed else position
+        while not is_closed:
+            entries = []
+            try:
+                while not is_closed:
+                    key, value, mark, position = entry_at(text, position)
+                    if key in seen:
+                        raise ValueError(f"the key {key!r} appears 2 times or more in one object; keep one")
+                    if key is not None:
+                        seen.add(key)
+                    entries.append((count if key is None else key, value))
+                    count, is_closed = count + 1, mark == closing
+            except json.JSONDecodeError as error:
+                # The entry is either cut by the end of what has been read, or wrong.
+                held = len(text) - position
+                if held > _LONGEST_ENTRY or not (more := file.read(max(held, _CHUNK_CHARACTERS))):
+                    limit = f", or an entry is over {_LONGEST_ENTRY:,} characters" if held > _LONGEST_ENTRY else ""
+                    raise _invalid_json(f"{path}, line {lines_before + error.lineno}", error, limit) from error
+                lines_before += text.count("\n", 0, position)
+                text, position = text[position:] + more, 0
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{path}: {error}") from error
+            yield from entries
+        if rest := (text[position:] + file.read(_CHUNK_CHARACTERS)).strip():
+            raise UserError(
+                f"{path} goes on with {rest[:30]!r} after its JSON ends; if it is JSON Lines, name it .jsonl"
+            )
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the place and the stripped text of each line that is neither blank nor a `#` comment."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if (text := line.strip()) and not is_comment(text):
+                yield f"{path}, line {number}", text
+
+
+def is_comment(line: str) -> bool:
+    return line == "#" or line.startswith("# ")  # With the space, since a file's name may start with #.
+
+
+def _skip_space(text: str, position: int) -> int:
+    return found.start() if (found := _NOT_SPACE.search(text, position)) else len(text)
+
+
+def _after(text: str, position: int, marks: str) -> int:
+    position = _skip_space(text, position)
+    if position == len(text) or text[position] not in marks:
+        raise json.JSONDecodeError(f"Expecting {' or '.join(map(repr, marks))}", text, position)
+    return position + 1
+
+
+def _invalid_json(where: str, error: json.JSONDecodeError, other_cause: str = "") -> UserError:
+    return UserError(
+        f"{where}: not valid JSON at {error.doc[error.pos : error.pos + 30]!r} ({error.msg}){other_cause}; "
+        "correct it there or download the file again"
+    )
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

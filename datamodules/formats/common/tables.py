@@ -1,24 +1,24 @@
 """Tables with named columns: delimited text, JSON Lines and Parquet."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from datamodules.errors import UserError
-from datamodules.formats.common.files import content_suffix, open_text, read_json_lines
+from datamodules.formats.common.files import content_suffix, is_comment, open_text, read_json_lines, read_lines
+from datamodules.formats.common.rows import Row
 
 _DELIMITERS = ",\t;|"
+_NO_CELL = re.compile(r"(?:sep=)?[,\t;|]*")
+_ONE_CELL = re.compile(r'(?:"[^"]*"|[^,\t;|]*)[,\t;|]*')
 _HEADER_SEARCH_LINES = 100
 _SPREADSHEET_SUFFIXES = {".xlsx", ".xls", ".ods", ".numbers"}
 
 
-class Row(NamedTuple):
-    where: str
-    """The file and line, to open a message with."""
-    cells: dict[str, Any]
-    """Values by lower-case column name."""
+class MissingColumns(UserError):
+    """The table lacks a column that was asked for, and may be of another layout."""
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
@@ -46,11 +46,43 @@ def read_delimited(path: Path, required: Sequence[str], optional: Sequence[str] 
         if cells == header:  # Files joined with `cat` repeat it.
             continue
         if len(cells) < fewest_cells or any(cells[len(names) :]):
-            raise UserError(
-                f"{where}: {delimiter.join(cells)[:80]!r} does not fit the header's {len(names)} columns; "
-                f"give each column one cell, and put double quotes around text that holds {delimiter!r}"
-            )
+            raise _misfit(where, cells, delimiter, f"the header's {len(names)} columns")
         yield Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
+
+
+def read_headerless(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), is_ragged: bool = False
+) -> Iterator[Row]:
+    """The rows of a table whose columns are known by their order. The first row settles the delimiter and the width."""
+    names = [*required, *optional]
+    columns = f"the columns {', '.join(required)}"
+    opening = list(islice(read_lines(path), _HEADER_SEARCH_LINES))
+    # A title, an empty row or a `sep=;` line has one cell at most. In two columns, so has a row with a blank.
+    title = _ONE_CELL if len(required) > 2 else _NO_CELL
+    where, line = next((found for found in opening if not title.fullmatch(found[1])), (*opening, (None, ""))[0])
+    if where is None:
+        return
+    # A tab or semicolon that gives enough cells is the delimiter, whatever commas the text and the numbers hold.
+    cut = ((mark, next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True))) for mark in "\t;|,")
+    delimiter, first = next((found for found in cut if len(required) <= len(found[1])), (",", None))
+    if first is None:
+        raise _misfit(where, [line], delimiter, columns)
+    width = len(names) if is_ragged else min(len(first), len(names))
+    lines_above = int(where.rpartition(" ")[2]) - 1
+    for where, cells in read_cells(path, delimiter, lines_above):
+        if is_comment(cells[0]):  # Files joined with `cat` repeat them.
+            continue
+        if len(cells) < len(required) or any(cells[width:]):
+            raise _misfit(where, cells, delimiter, columns)
+        yield Row(where, dict(zip(names, cells, strict=False)))
+
+
+def has_columns(path: Path, *names: str) -> bool:
+    try:
+        next(read_table(path, names), None)
+    except MissingColumns:
+        return False
+    return True
 
 
 def read_cells(path: Path, delimiter: str, skip_lines: int = 0) -> Iterator[tuple[str, list[str]]]:
@@ -78,6 +110,13 @@ def read_cells(path: Path, delimiter: str, skip_lines: int = 0) -> Iterator[tupl
             ) from error
 
 
+def _misfit(where: str, cells: list[str], delimiter: str, columns: str) -> UserError:
+    return UserError(
+        f"{where}: {delimiter.join(cells)[:80]!r} does not fit {columns}; "
+        f"give each column one cell, and put double quotes around text that holds {delimiter!r}"
+    )
+
+
 def _has_valid_quoting(path: Path, skip_lines: int) -> bool:
     """Spreadsheets quote tab-separated cells as in CSV, while scripts join them with tabs and leave quotes as text."""
     with open_text(path) as file:
@@ -95,14 +134,16 @@ def _find_header(path: Path, required: Sequence[str]) -> tuple[int, str]:
     closest, most_matches = "", -1
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
-            names = {_normalise(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))}
+            names = {column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))}
             matches = len(names.intersection(required))
             if matches == len(required):
                 return index, delimiter
             if matches > most_matches and any(names):
                 closest, most_matches = line, matches
     found = f"the closest line is {closest[:120]!r}" if closest else "it is empty"
-    raise UserError(f"{path} has no header ({found}); start it with one that names the columns {', '.join(required)}")
+    raise MissingColumns(
+        f"{path} has no header ({found}); start it with one that names the columns {', '.join(required)}"
+    )
 
 
 def _read_objects(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
@@ -129,14 +170,14 @@ def _read_parquet(path: Path, required: Sequence[str], optional: Sequence[str]) 
 
 
 def _column_names(header: Iterable[str], required: Sequence[str], optional: Sequence[str], where: str) -> list[str]:
-    names = [_normalise(name) for name in header]
+    names = [column_name(name) for name in header]
     for name in (*required, *optional):
         if names.count(name) > 1:
             raise UserError(f"{where}: the column {name!r} appears {names.count(name)} times; keep one")
         if name in required and name not in names:
-            raise UserError(f"{where}: no {name!r} among the columns {names}; add it or rename one")
+            raise MissingColumns(f"{where}: no {name!r} among the columns {names}; add it or rename one")
     return names
 
 
-def _normalise(name: str) -> str:
+def column_name(name: str) -> str:
     return "_".join(name.lower().split())

@@ -1,5 +1,7 @@
 import pytest
 
+from datamodules.formats import read_annotations
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -18,3 +20,16 @@ def write(tmp_path):
 def videos(tmp_path):
     (tmp_path / "videos").mkdir()
     return tmp_path / "videos"
+
+
+@pytest.fixture
+def records(videos):
+    """Read a format into records by id, none of which may come twice."""
+
+    def read(format, annotations, split=None, **options):
+        sources = list(read_annotations(format, annotations, videos, split, **options))
+        by_id = {source.record.video_id: source.record for source in sources}
+        assert len(by_id) == len(sources)
+        return by_id
+
+    return read

@@ -1,10 +1,13 @@
+import json
 from datetime import time, timedelta
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.errors import UserError
+from datamodules.formats.common import files
 from datamodules.formats.common.times import parse_seconds
 from datamodules.formats.common.videos import VideoFolder
 
@@ -55,3 +58,40 @@ def test_linked_folders_are_followed_without_looping(write, videos):
     (videos / "linked").symlink_to(write("disk/a.mp4").parent)
     (videos / "loop").symlink_to(videos)
     assert VideoFolder(videos).names() == ["linked/a.mp4"]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('a{}[],:"\\\n é'),
+    lambda values: st.lists(values, max_size=3) | st.dictionaries(st.text('a"}'), values, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(st.text('ab":'), JSON_VALUES), st.booleans(), st.sampled_from([None, 1]), st.integers(2, 20))
+def test_streamed_json_equals_loaded_json_wherever_it_is_cut(tmp_path_factory, members, as_list, indent, chunk):
+    document = list(members.values()) if as_list else members
+    path = tmp_path_factory.mktemp("json") / "a.json"
+    path.write_text(json.dumps(document, indent=indent))
+    with mock.patch.object(files, "_CHUNK_CHARACTERS", chunk):
+        streamed = list(files.stream_json(path, type(document)))
+        assert streamed == list(enumerate(document) if as_list else members.items())
+        path.write_text(path.read_text()[:-1])
+        with pytest.raises(UserError, match="not valid JSON"):
+            list(files.stream_json(path, type(document)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[1,\n" + "2,\n" * 30 + "oops]", "line 32: not valid JSON at 'oops"),
+        ("[1] [2]", r"goes on with '\[2\]'"),
+        ('["' + "x" * 500 + '"]', "an entry is over 100 characters"),
+        ("[" * 100_000, r"a\.json"),
+    ],
+    ids=["fault", "two documents", "long entry", "deep"],
+)
+def test_a_fault_in_streamed_json_is_named(text, message, write, monkeypatch):
+    monkeypatch.setattr(files, "_CHUNK_CHARACTERS", 8)
+    monkeypatch.setattr(files, "_LONGEST_ENTRY", 100)
+    with pytest.raises(UserError, match=message):
+        list(files.stream_json(write("a.json", text), list))

@@ -4,7 +4,7 @@ import pytest
 
 from datamodules.errors import UserError
 from datamodules.formats import read_annotations
-from datamodules.record import Caption, Record, Source
+from datamodules.record import Caption, Label, Record, Source
 
 VIDEO = {"video_id": "video1", "category": 9, "split": "validate", "start time": 30.5, "end time": 41.0}
 SENTENCE = {"video_id": "video1", "caption": " a dog runs "}
@@ -13,7 +13,7 @@ SENTENCE = {"video_id": "video1", "caption": " a dog runs "}
 @pytest.mark.parametrize("split", [None, "val", "validate", "validation"])
 def test_a_clip_has_untimed_captions_and_its_category(split, write, videos):
     path = write("data.json", json.dumps({"videos": [VIDEO], "sentences": [SENTENCE]}))
-    record = Record("video1", (Caption("a dog runs"),), {"category": 9})
+    record = Record("video1", (Caption("a dog runs"),), {"category": 9}, classes=(Label("9", "category", 9),))
     assert list(read_annotations("msrvtt", path, videos, split)) == [Source(record, videos / "video1.mp4")]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from datamodules.errors import UserError
 from datamodules.formats import read_annotations
-from datamodules.record import Caption, Record
+from datamodules.record import Caption, Label, Question, Record, Score
 
 CLEAN = 'video,caption,start,end\n007,"stir, then wait",62.5,70\nb/c.mp4,café,,\n007,chop,1.125,2\n'
 RECORDS = [
@@ -128,3 +128,79 @@ def test_a_split_selects_its_rows(read):
 def test_a_doubtful_table_is_refused_with_its_cause(text, message, read):
     with pytest.raises(UserError, match=message):
         read(text)
+
+
+CHOICE = Question("who?", "choice", ("Ann", "Bo"), 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "fields"),
+    [
+        ("Video\nvideo,label\na,dog\na,cat\na,dog\n", {}, {"classes": (Label("dog"), Label("cat"))}),
+        (
+            '{"video": "a", "label": [3, "x"], "score": 0}',
+            {},
+            {"classes": (Label("3"), Label("x")), "scores": (Score(0),)},
+        ),
+        ("video;mood\na;-0,5\na;NA\n", {"score.mood": "Mood"}, {"scores": (Score(-0.5, "mood"),)}),
+        (
+            "video,question,answer\na,who?,Bo\na,why?,\n",
+            {},
+            {"questions": (Question("who?", answer="Bo"), Question("why?"))},
+        ),
+        ('{"video": "a", "question": "who?", "options": ["Ann", "Bo"], "answer": "bo"}', {}, {"questions": (CHOICE,)}),
+        (
+            "video,question,x,y,z,n\na,who?,Ann,Bo,,1\n",
+            {"options.2": "y", "options.1": "x", "options.10": "z", "answer_index": "n"},
+            {"questions": (CHOICE,)},
+        ),
+        (
+            "video,statement,answer\na,it rains,FALSE\n",
+            {},
+            {"questions": (Question("it rains", "statement", answer=False),)},
+        ),
+        ("video,caption,subtitle\na,x,\na,,y\n", {}, {"captions": (Caption("x"),), "subtitles": (Caption("y"),)}),
+        ("video,caption\na,x\n", {"subtitle": "caption"}, {"subtitles": (Caption("x"),)}),
+        (
+            "video,caption,score,t_start,t_end\na,x,good,1,2\n",
+            {"score": "-", "start": "-", "end": "-"},
+            {"captions": (Caption("x"),)},
+        ),
+        ("video,caption,start_frame,end_frame,fps\na,x,11,20,10\n", {}, {"captions": (Caption("x", 1, 2),)}),
+        (
+            "x;a;1,5;2\n",
+            {"video": "2", "caption": "1", "start": "3", "end": "4"},
+            {"captions": (Caption("x", 1.5, 2),)},
+        ),
+    ],
+)
+def test_columns_fill_the_record(text, columns, fields, write, videos):
+    path = write("t.jsonl" if text.startswith("{") else "t.csv", text)
+    [source] = read_annotations("table", path, videos, columns=columns)
+    assert (source.record, source.dropped) == (Record("a", **fields), ())
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message"),
+    [
+        ("video,caption\na,x\n", {"text": "caption"}, "no field 'text'"),
+        ("video,caption\na,x\n", {"label": "kind"}, "names the columns video, kind"),
+        ("a,x\n", {"video": "1", "caption": "text"}, "every field by its column's number"),
+        ("a,x\nb,stir, then wait\n", {"video": "1", "caption": "2"}, "line 2.*double quotes"),
+        ("video,caption,start_frame,end_frame\na,x,1,2\n", {}, "need the frame rate"),
+        ("video,caption,start_frame,end_frame\na,x,0,2\n", {"fps": "5"}, "count frames from 1"),
+        ("video,x,y,answer\na,p,q,1\n", {"options.1": "x", "options.2": "y"}, "none of the options"),
+        ("video,x,y,answer_index\na,,q,1\n", {"options.1": "x", "options.2": "y"}, r"options\.1 is empty"),
+        ("video,question,answer_index\na,who?,1\n", {}, "no options"),
+        ("video,score\na,good\n", {}, "'good' is not a number"),
+        ("video,caption,record_id\na,x,1\nb,x,1\n", {}, "line 3.*one id of its own"),
+    ],
+)
+def test_a_doubtful_mapping_is_refused_with_its_cause(text, columns, message, write, records):
+    with pytest.raises(UserError, match=message):
+        records("table", write("t.csv", text), columns=columns)
+
+
+def test_only_a_table_takes_columns(write, records):
+    with pytest.raises(UserError, match="leave out --columns"):
+        records("webvid", write("t.csv"), columns={"caption": "name"})
