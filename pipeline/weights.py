@@ -70,7 +70,7 @@ class _StandIn(list[Any]):
 
     def __setstate__(self, state: Any) -> None: ...
 
-    __hash__ = object.__hash__  # It may be a dictionary's key.
+    __hash__ = object.__hash__  # type: ignore[assignment]  # It may be a dictionary's key.
 
 
 def _stand_in_mapping(*arguments: Any) -> dict[Any, Any]:

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from datamodules.errors import UserError
 from pipeline.layers.attention import Kernel, KeyValueCache, Pattern, attend
 
+BERT_STD = 0.02
+
 
 @dataclass(frozen=True)
 class TransformerConfig:
@@ -179,8 +181,8 @@ def feedforward_flops(config: TransformerConfig, tokens: int) -> int:
     return 4 * tokens * config.width * config.feedforward_width
 
 
-def initialise_like_bert(module: nn.Module) -> None:
+def initialise_like_bert(module: nn.Module, std: float = BERT_STD) -> None:
     if isinstance(module, nn.Linear | nn.Embedding):
-        nn.init.normal_(module.weight, std=0.02)
+        nn.init.normal_(module.weight, std=std)
     if isinstance(module, nn.Linear) and module.bias is not None:
         nn.init.zeros_(module.bias)

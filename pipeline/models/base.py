@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from datamodules.clip_readers import ClipReader
 from pipeline.backbones import Backbone
+from pipeline.config.sections import require_at_least
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import TransformerConfig, initialise_like_bert
+from pipeline.layers.transformer import BERT_STD, TransformerConfig, initialise_like_bert
 from pipeline.models.added.batch import WithAdded
 from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, HEADS, Sizes
 from pipeline.models.pairs import DualEncoder, JointEncoder
@@ -29,9 +31,15 @@ class ModelConfig(TransformerConfig):
     """A Hugging Face BERT-family model or folder, for the tokeniser and the text encoder's first weights."""
     counted_words: int = 4000
     """Without text weights, the vocabulary is this many of the shards' commonest words."""
+    initial_std: float = BERT_STD
+    """Of new weights. A narrow model needs more than BERT's, or its matching loss stays on the plateau at ln 2."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, "model.", initial_std=0)
 
 
-TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel")
+TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel", "initial_std")
 """Model keys that saved weights do not depend on."""
 
 
@@ -117,6 +125,9 @@ class Network(nn.Module, ABC):
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
         """Update `memory`. It is called without gradients and alike on every rank, after each step not skipped."""
 
+    def draw_weights(self, part: nn.Module) -> None:
+        part.apply(partial(initialise_like_bert, std=self.config.initial_std))
+
     def keep_in_memory(self, memory: nn.Module) -> None:
         self.__dict__["memory"] = memory.requires_grad_(False).eval()  # Outside the tree that strategies walk.
 
@@ -143,7 +154,7 @@ class Network(nn.Module, ABC):
             assert isinstance(self, JointEncoder)
             table = self.word_table()
             self.added = nn.ModuleDict({n: HEADS[n](Sizes(self.config, table, self.feature_width)) for n in names})
-            self.added.apply(initialise_like_bert)
+            self.draw_weights(self.added)
 
     def forward(self, batch: Any, objectives: Collection[str]) -> Losses:
         if not isinstance(batch, WithAdded):

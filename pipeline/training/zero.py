@@ -51,7 +51,7 @@ class _Precision(DeepSpeedPrecision):
         """The default would round every float in a batch, times and targets included, to half precision."""
         return data
 
-    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning has divided the loss by the passes of a step already, and the engine would do it again."""
         super().backward(tensor, model, optimizer, scale_wrt_gas=False)
 

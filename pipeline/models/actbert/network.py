@@ -23,7 +23,6 @@ from pipeline.layers.transformer import (
     LayerNorm,
     attention_flops,
     feedforward_flops,
-    initialise_like_bert,
 )
 from pipeline.models.actbert.batch import WHOLE_FRAME, ActBERTBatch, RegionInputs
 from pipeline.models.actbert.config import PUBLISHED_REGION_CLASSES, PUBLISHED_REGION_FEATURE_WIDTH, ActBERTConfig
@@ -109,7 +108,7 @@ class ActBERT(Network):
         self.action_head = TransformHead(config, config.action_classes)
         self.object_head = TransformHead(config.region_stream, config.region_classes or PUBLISHED_REGION_CLASSES)
         self.match_head = MatchHead(config)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
         self._text_only_layers = config.text_layers - config.tangled_blocks
 
     def read_text(self, ids: Tensor, text: Pattern) -> Tensor:

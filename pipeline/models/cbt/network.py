@@ -15,7 +15,7 @@ from pipeline.layers.attention import Pattern
 from pipeline.layers.embeddings import Placement, TextEncoder
 from pipeline.layers.packing import pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import Encoder, Subset, initialise_like_bert
+from pipeline.layers.transformer import Encoder, Subset
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.cbt.batch import CBTBatch
 from pipeline.models.cbt.config import CBTConfig
@@ -45,7 +45,7 @@ class CBT(Network):
         self.frame_head = nn.Linear(config.width, feature_width)
         self.pair_scorer = nn.Sequential(nn.Linear(config.width, config.width), nn.GELU(), nn.Linear(config.width, 1))
         self.rotation_head = nn.Linear(feature_width, 4)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
 
     def losses(self, batch: CBTBatch, objectives: Collection[str]) -> Losses:
         losses, pairs = Losses({}, {}), batch.pairs

@@ -16,7 +16,7 @@ from pipeline.layers.heads import TiedHead
 from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing, pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import LayerNorm, Subset, initialise_like_bert
+from pipeline.layers.transformer import LayerNorm, Subset
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.clipbert.batch import ClipBERTBatch
 from pipeline.models.clipbert.cnn import GridCNN, frame_flops
@@ -78,7 +78,7 @@ class ClipBERT(Network):
         self.bert = TextEncoder(config, vocabulary_size, config.text_positions, config.text_layers)
         self.word_head = TiedHead(config, self.bert.words.weight)
         self.match_head = MatchHead(config.width)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
         self._grid_cells = 1  # Of the latest frames, for `pair_flops`: pairs do not tell their frames' size.
 
     def features(self, video: Tensor) -> Tensor:

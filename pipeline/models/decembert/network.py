@@ -15,7 +15,7 @@ from pipeline.layers.embeddings import Placement, TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.packing import pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm, initialise_like_bert
+from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequences
 from pipeline.models.decembert.config import DeCEMBERTConfig
@@ -76,7 +76,7 @@ class DeCEMBERT(Network):
         self.text_projection = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
         self.word_head = TiedHead(config, self.bert.words.weight)
         self.match_head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
         for linear in self.text_projection:
             nn.init.eye_(linear.get_parameter("weight"))  # BERT's layers first see the embeddings that they know.
 

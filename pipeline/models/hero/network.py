@@ -16,7 +16,6 @@ from pipeline.layers.attention import Pattern
 from pipeline.layers.heads import TiedHead, TransformHead
 from pipeline.layers.packing import Packing, pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import initialise_like_bert
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.hero.batch import (
     FRAME_OBJECTIVES,
@@ -58,7 +57,7 @@ class HERO(Network):
         self.frame_head = TransformHead(config.outer, feature_width)
         self.order_head = TransformHead(config.outer, config.order_classes, inner_width=2 * config.width)
         self.span_head = SpanHead(config)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
 
     def read_subtitles(self, subtitles: Subtitles, features: Tensor) -> Tensor:
         """The cross-modal states that `subtitles` keeps. All subtitles of all clips go through at once."""

@@ -15,7 +15,7 @@ from pipeline.layers.embeddings import Placement, TextEncoder
 from pipeline.layers.heads import PairScorer, TiedHead
 from pipeline.layers.joining import Joint
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import Encoder, LayerNorm, Subset, initialise_like_bert
+from pipeline.layers.transformer import Encoder, LayerNorm, Subset
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.univl.batch import CrossInputs, UniVLBatch
@@ -77,7 +77,7 @@ class UniVL(Network):
         self.word_head = TiedHead(config, self.text_encoder.words.weight)
         self.frame_head = TiedHead(config, self.video_encoder.projection.weight, transposed=True)
         self.pair_scorer = PairScorer(config.width)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
 
     def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
         return self._scaled(pattern.queries.mean(self.text_encoder(ids, pattern), skip_first=True))

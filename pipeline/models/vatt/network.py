@@ -73,7 +73,8 @@ class VATT(Network):
         inputs = remembered["videos"]
         for number, running in enumerate(self._running):
             names = [f"video_head.{number}.{name}" for name in ("weight", "scale", "shift")]
-            outputs, statistics = project_and_norm(inputs, *(tensor for _, tensor in weights(names)))
+            weight, scale, shift = (tensor for _, tensor in weights(names))
+            outputs, statistics = project_and_norm(inputs, weight, scale, shift)
             running.update(*statistics)
             inputs = outputs.relu()
 

@@ -16,7 +16,7 @@ from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.packing import Packing
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import LayerNorm, initialise_like_bert
+from pipeline.layers.transformer import LayerNorm
 from pipeline.models.base import ExactWeights, Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.victor.batch import VICTORBatch
@@ -85,7 +85,7 @@ class VICTOR(Network):
         self.word_head = TiedHead(config, words)
         self.sentence_order_head = nn.Linear(config.width, len(SEGMENT_ORDERS))
         self.frame_order_head = nn.Linear(config.width, config.frame_slots)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
         self.keep_in_memory(KeyMemory(config, self.encoder))
 
     def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:

@@ -15,7 +15,7 @@ from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.packing import pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import Subset, initialise_like_bert
+from pipeline.layers.transformer import Subset
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates, score_in_chunks
 from pipeline.models.videobert.batch import OWN_FRAME, SEPARATOR, VideoBERTBatch
@@ -37,7 +37,7 @@ class VideoBERT(Network):
         self.text_encoder = TextEncoder(config, words, config.text_positions, config.text_layers)
         self.word_head = TiedHead(config, self.word_table())
         self.match_head = nn.Sequential(nn.Linear(config.width, config.width), nn.Tanh(), nn.Linear(config.width, 2))
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
         self.keep_in_memory(WordTree(config.tree_levels, config.tree_branches, feature_width))
 
     def visual_ids(self, features: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing
 from pipeline.layers.pretrained import TextWeights, head_keys, translate
-from pipeline.layers.transformer import LayerNorm, initialise_like_bert
+from pipeline.layers.transformer import LayerNorm
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.vlm.batch import CausalBatch, VLMBatch
@@ -71,7 +71,7 @@ class VLM(Network):
         self.bert = TextEncoder(config, vocabulary_size, config.text_positions, config.text_layers)
         self.video_mlp = VideoMLP(feature_width, config.width)
         self.token_head = TokenHead(config, self.bert.words.weight)
-        self.apply(initialise_like_bert)
+        self.draw_weights(self)
 
     def losses(self, batch: VLMBatch, objectives: Collection[str]) -> Losses:
         clean, seen = self._frame_tokens(self.features(batch.video), batch.frame_selected[:, None])
