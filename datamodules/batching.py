@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.errors import UserError
-from datamodules.shards.order import RecordOrder
+from datamodules.shards.order import Order
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class BatchPlan:
         first, stop = (self.groups * edge // self.world_size for edge in (rank, rank + 1))
         return range(*(first - (first - stop) * edge // self.passes for edge in (forward_pass, forward_pass + 1)))
 
-    def grouped_positions(self, order: RecordOrder, first_position: int) -> np.ndarray:
+    def grouped_positions(self, order: Order, first_position: int) -> np.ndarray:
         """`(groups, group_size)` positions of one step. Sorting by lane keeps each rank on the same few lanes."""
         positions = first_position + np.arange(self.global_batch_size)
         return positions[np.argsort(order.lane_of(positions), kind="stable")].reshape(self.groups, self.group_size)

@@ -13,14 +13,16 @@ from datamodules.errors import BadSample, UserError
 from datamodules.heartbeat import waiting_for_storage
 from datamodules.limits import require_duration, require_size
 from datamodules.media import PICTURE_EXTENSIONS, SOUND_EXTENSIONS, probe, sound_seconds
+from datamodules.media.picture import is_picture
 from datamodules.parallel import DEFAULT_DEADLINE_SECONDS, Lost, ordered_map, require_deadline
 from datamodules.progress import with_progress
 from datamodules.record import ITEM_FIELDS, Record
 from datamodules.shards import storage
-from datamodules.shards.index import Members
+from datamodules.shards.foreign import ForeignRecord
 from datamodules.shards.manifest import BOX_WIDTH, Extractor
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
+from datamodules.shards.stores import MISSING
 from datamodules.shards.writer import Problem
 from datamodules.tally import Spread, Tally
 
@@ -48,9 +50,7 @@ class CheckReport:
 class _Job:
     """A record without its folder, which is too large to send to a worker. Only its own members are checked."""
 
-    key: str
-    shard: str
-    members: Members
+    stored: StoredRecord
     has_media: bool
     streams: dict[str, Extractor]
 
@@ -80,7 +80,7 @@ def check(
                 for value, count in counts.items():
                     tallies[name].add(value, count)
         else:
-            faulty.append(Problem(result.item.key, result.reason) if isinstance(result, Lost) else result)
+            faulty.append(Problem(result.item.stored.key, result.reason) if isinstance(result, Lost) else result)
     spreads = {name: spread for name in _MEASURES if (spread := tallies[name].spread())}
     captions, count = items.pop("captions", 0), len(shard_set.shards)
     return CheckReport(
@@ -92,27 +92,26 @@ def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:
     """The records that lie whole in their tars. What is wrong with the others is added to `bad`."""
     damaged = shard_set.damaged_shards()
     for number, (folder, entry) in enumerate(shard_set.shards):
-        location, manifest = storage.join(folder.location, entry.name), folder.manifest
+        location = folder.store.locate(entry.name)
         try:
+            bad += folder.left_out(entry.name)
             records = [shard_set.read(number, record) for record in range(entry.records)]
         except UserError as error:
             bad.append(Problem(entry.name, str(error)))
             continue
-        except (LookupError, TypeError):
+        except LookupError:
             bad.append(Problem(entry.name, f"its index does not list its {entry.records} records; write it again"))
             continue
         size, fault = entry.bytes, damaged.get(location)
         if fault:
-            size = 0 if fault == "is missing" else storage.size_of(location)
+            size = 0 if fault == MISSING else storage.stat(location).size
         cut = {stored.key for stored in records if max(map(sum, stored.members.values()), default=0) > size}
         if fault and not cut:
             bad.append(Problem(entry.name, f"it {fault}"))
         for stored in records:
             if stored.key not in cut:
-                yield _Job(
-                    stored.key, location, stored.members, bool(manifest.video or manifest.sounds), manifest.streams
-                )
-            elif fault == "is missing":
+                yield _Job(stored.alone(), folder.has_media, folder.manifest.streams)
+            elif fault == MISSING:
                 bad.append(Problem(stored.key, f"{entry.name} is missing"))
             else:
                 cause = f"is truncated: it {fault}" if fault else "has a stale index"
@@ -120,28 +119,34 @@ def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:
 
 
 def _check_record(job: _Job) -> _Measured | Problem:
-    stored = StoredRecord(job.key, job.shard, job.members, None)
+    stored = job.stored.alone()
     try:
-        with waiting_for_storage():
-            _check_headers(job)
-            measured = _measure(stored.record)
-            for name, extractor in job.streams.items():
-                _check_stream(stored, name, extractor)
-        if job.has_media and (SOUND_EXTENSIONS.isdisjoint(job.members) or not sound_seconds(stored.video_file())):
-            probe(stored.video_file(), decode_all=True, picture=not PICTURE_EXTENSIONS.isdisjoint(job.members))
+        if isinstance(stored, ForeignRecord):
+            measured, picture = _measure(stored.record), is_picture(stored.video_file())
+            if not stored.captions:
+                raise BadSample("it has no captions")
+        else:
+            picture = not PICTURE_EXTENSIONS.isdisjoint(stored.members)
+            with waiting_for_storage():
+                _check_headers(stored)
+                measured = _measure(stored.record)
+                for name, extractor in job.streams.items():
+                    _check_stream(stored, name, extractor)
+        if job.has_media and (SOUND_EXTENSIONS.isdisjoint(stored.members) or not sound_seconds(stored.video_file())):
+            probe(stored.video_file(), decode_all=True, picture=picture)
     except BadSample as error:
-        return Problem(job.key, str(error))
+        return Problem(stored.key, str(error))
     return measured
 
 
-def _check_headers(job: _Job) -> None:
+def _check_headers(stored: StoredRecord) -> None:
     """Before each member, the tar must give the name and the size that the index does."""
-    if "json" not in job.members:
+    if "json" not in stored.members:
         raise BadSample("it has no JSON member")
-    for extension, (offset, size) in job.members.items():
+    for extension, (offset, size) in stored.members.items():
         require_size(size)
-        name = f"{job.key}.{extension}"
-        block = storage.read_range(job.shard, max(0, offset - tarfile.BLOCKSIZE), tarfile.BLOCKSIZE)
+        name = f"{stored.key}.{extension}"
+        block = stored.read(max(0, offset - tarfile.BLOCKSIZE), tarfile.BLOCKSIZE)
         try:
             header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
             found = f"{header.name} of {header.size} bytes"

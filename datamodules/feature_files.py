@@ -6,7 +6,6 @@ import posixpath
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from datamodules.errors import BadSample, UserError
 from datamodules.formats.common.files import list_files
+from datamodules.lazy import lazy
 from datamodules.limits import require_duration, require_size
 from datamodules.media_files import Loaded
 from datamodules.parallel import Lost, ordered_map
@@ -148,11 +148,11 @@ class _Collection:
         except FileNotFoundError as error:  # A broken link.
             raise BadSample(str(error)) from error
 
-    @cached_property
+    @lazy
     def _mean_size(self) -> int:
         return self.location.stat().st_size // len(self.names)
 
-    @cached_property
+    @lazy
     def _entries(self) -> Any:
         """Opened by the process that reads, as an open file must not cross a fork."""
         return _open(self.location)

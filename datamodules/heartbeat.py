@@ -1,25 +1,35 @@
-"""How a decoding process shows its parent that it is getting on.
+"""How a decoding process shows its parent that it is getting on, and with which record.
 
-A deadline on a whole video would have to allow hours. One on each frame can be a minute.
+A deadline on a whole video would have to allow hours. One on each frame can be seconds.
+
+To hide a remote store's latency, a process works on many records at once, in threads that take turns. A thread gives
+up its turn only to wait for storage. So nothing that it calls need be thread-safe, and a hang has one suspect.
 """
 
 import ctypes
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+from datamodules.errors import BadSample
 
 
 class Heartbeat(ctypes.Structure):
     """Lies in shared memory, so that the parent can read it while native code holds the worker's GIL."""
 
-    _fields_ = (("beats", ctypes.c_uint64), ("waits", ctypes.c_int))
+    _fields_ = (("beats", ctypes.c_uint64), ("waits", ctypes.c_int), ("suspect", ctypes.c_uint64))
 
 
 _own = Heartbeat()
+_convicted: Mapping[int, str] = {}
+_turn = threading.Lock()
+_thread = threading.local()
 
 
-def report_to(heartbeat: Heartbeat) -> None:
-    global _own
-    _own = heartbeat
+def report_to(heartbeat: Heartbeat, convicted: Mapping[int, str] | None = None) -> None:
+    """`convicted` has the reason for each suspect that cost an earlier process its life."""
+    global _own, _convicted
+    _own, _convicted = heartbeat, convicted or {}
 
 
 def beat() -> None:
@@ -27,10 +37,68 @@ def beat() -> None:
 
 
 @contextmanager
-def waiting_for_storage() -> Iterator[None]:
-    """Stops the deadline's clock: slow storage says nothing about the record being read."""
-    _own.waits += 1
+def suspected(number: int) -> Iterator[None]:
+    """Take the blame for a hang or a crash. `number` is above zero, and the same in a process that starts over."""
+    if number in _convicted:
+        raise BadSample(_convicted[number])
+    beat()
+    _own.suspect = number
     try:
         yield
     finally:
-        _own.waits -= 1
+        _own.suspect = 0
+
+
+@contextmanager
+def waiting_for_storage() -> Iterator[None]:
+    """Stops the deadline's clock: slow storage says nothing about the record being read."""
+    # A thread that works in the background says nothing about the record whose turn it is.
+    counts = getattr(_thread, "has_turn", threading.current_thread() is threading.main_thread())
+    _own.waits += counts
+    try:
+        yield
+    finally:
+        _own.waits -= counts
+
+
+@contextmanager
+def taking_turn() -> Iterator[None]:
+    with _turn:
+        _thread.has_turn = True
+        try:
+            yield
+        finally:
+            _thread.has_turn = False
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """Let another thread have the turn during a long wait."""
+    if not getattr(_thread, "has_turn", False):
+        yield
+        return
+    held = _own.suspect, _own.waits
+    _own.suspect = _own.waits = 0
+    _thread.has_turn = False
+    _turn.release()
+    try:
+        yield
+    finally:
+        _turn.acquire()
+        _thread.has_turn = True
+        _own.suspect, _own.waits = held
+        beat()
+
+
+class Silence:
+    """The parent's side: for how long a process has neither beaten nor waited."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self._beats, self._seconds = heartbeat, heartbeat.beats, 0.0
+
+    def after(self, seconds: float) -> float:
+        if self._heartbeat.beats != self._beats:
+            self._beats, self._seconds = self._heartbeat.beats, 0.0
+        elif not self._heartbeat.waits:
+            self._seconds += seconds
+        return self._seconds

@@ -1,19 +1,39 @@
-"""Loader workers that survive a scheduler's signals and never outlive their trainer."""
+"""Loader workers that survive a scheduler's signals and a decoder's hang, and never outlive their trainer."""
 
 import signal
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from datamodules.errors import VidlangError
+from datamodules.guard import guarded
+from datamodules.heartbeat import taking_turn
 from datamodules.parallel import die_with_parent
+from datamodules.parcels import Forwarded
 
 T = TypeVar("T")
 
+DEADLINE_SECONDS = 20.0
+RECORDS_IN_FLIGHT = 32
+
 _TRAINER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
+
+
+class Item(NamedTuple):
+    """How to make one item: a part for each record, and what joins their results."""
+
+    parts: Sequence[Callable[[], Any]]
+    assemble: Callable[[list[Any]], Any]
+
+
+class Items(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int) -> Item: ...
 
 
 def map_tensors(batch: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T:
@@ -43,10 +63,18 @@ def to_device(batch: T, device: torch.device) -> T:
     return batch if device.type == "cpu" else map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
 
 
-def load_in_order(dataset: Any, workers: int, pin_memory: bool = False) -> Generator[Any, None, None]:
-    """The dataset's items as they are, whatever the number of workers. Closing the generator ends the workers."""
+def load_in_order(
+    items: Items, workers: int, pin_memory: bool = False, deadline: float = DEADLINE_SECONDS, in_flight: int = 0
+) -> Generator[Any, None, None]:
+    """The same results for any settings. Closing the generator ends the workers.
+
+    Each worker starts `in_flight` parts ahead. Without workers nothing is read ahead, and no decoder is guarded.
+    """
+    if not workers:
+        yield from _one_by_one(items, range(len(items)))
+        return
     loader = DataLoader(
-        _PlainErrors(dataset),
+        _WorkersShare(items, deadline, in_flight),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
@@ -58,19 +86,18 @@ def load_in_order(dataset: Any, workers: int, pin_memory: bool = False) -> Gener
     # this mask, so there is no moment at which a signal would end them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINER_SIGNALS)
     try:
-        items: Any = iter(loader)
+        results: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        for item in items:
-            if isinstance(item, Exception):
-                raise item
-            yield item
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+            yield result
     finally:
-        if workers:
-            items._shutdown_workers()
-            for worker in items._workers:
-                worker.kill()  # The loader's last resort is SIGTERM, which these workers do not receive.
+        results._shutdown_workers()
+        for worker in results._workers:
+            worker.kill()  # The loader's last resort is SIGTERM, which these workers do not receive.
 
 
 def _unchanged(item: T) -> T:
@@ -83,16 +110,45 @@ def _start_worker(worker: int) -> None:
 
 
 @dataclass
-class _PlainErrors(Dataset[Any]):
-    """Hands errors over as items, because the loader would wrap their message in a worker's traceback."""
+class _WorkersShare(IterableDataset[Forwarded]):
+    """The loader asks its workers in turn, so worker w of n makes items w, w + n and so on."""
 
-    dataset: Any
+    items: Items
+    deadline: float
+    in_flight: int
 
-    def __len__(self) -> int:
-        return len(self.dataset)
+    def __iter__(self) -> Iterator[Forwarded]:
+        worker = get_worker_info()
+        assert worker is not None
+        numbers = range(worker.id, len(self.items), worker.num_workers)
 
-    def __getitem__(self, number: int) -> Any:
-        try:
-            return self.dataset[number]
-        except VidlangError as error:
-            return error
+        def results_from(first: int) -> Iterator[Any]:
+            if self.in_flight:
+                return _overlapping(self.items, numbers[first:], self.in_flight)
+            return _one_by_one(self.items, numbers[first:])
+
+        return map(Forwarded, guarded(results_from, len(numbers), self.deadline))
+
+
+def _one_by_one(items: Items, numbers: range) -> Iterator[Any]:
+    for number in numbers:
+        parts, assemble = items[number]
+        yield assemble([part() for part in parts])
+
+
+def _overlapping(items: Items, numbers: range, in_flight: int) -> Iterator[Any]:
+    pool = ThreadPoolExecutor(in_flight)  # It ends with its process.
+    started: deque[tuple[Item, list[Future[Any]]]] = deque()
+    for number in numbers:
+        item = items[number]
+        started.append((item, [pool.submit(_in_turn, part) for part in item.parts]))
+        while started and (
+            number == numbers[-1] or sum(len(parts) for _, parts in started) - len(started[0][1]) >= in_flight
+        ):
+            item, parts = started.popleft()
+            yield _in_turn(item.assemble, [part.result() for part in parts])
+
+
+def _in_turn(function: Callable[..., T], *arguments: Any) -> T:
+    with taking_turn():
+        return function(*arguments)

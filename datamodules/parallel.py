@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, TypeVar
 
 from datamodules.errors import UserError
-from datamodules.heartbeat import Heartbeat, report_to
+from datamodules.heartbeat import Heartbeat, Silence, report_to
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,10 +25,14 @@ R = TypeVar("R")
 DEFAULT_DEADLINE_SECONDS = 60.0
 
 _PR_SET_PDEATHSIG = 1
-_TICK_SECONDS = 0.1
+TICK_SECONDS = 0.1
 _RESULTS_A_WORKER = 4
 # The first loss may be the machine's doing, or that of an earlier file that spoilt the process's memory.
-_ATTEMPTS = 2
+ATTEMPTS = 2
+
+# A child must never collect what it inherits: freeing its parent's decoder waits for ever for threads that a fork does
+# not copy. Collecting would also touch, and so copy, every inherited object.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,14 @@ def require_deadline(seconds: float) -> None:
         raise UserError(f"--decode_deadline is {seconds}; give a number of seconds above zero")
 
 
+def crash_reason(status: int) -> str:
+    return f"its decoder crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+
+
+def hang_reason(deadline: float) -> str:
+    return f"its decoder hung, and was killed after {deadline:g} s without a frame"
+
+
 def ordered_map(
     function: Callable[[T], R], items: Iterable[T], workers: int | None, deadline: float = DEFAULT_DEADLINE_SECONDS
 ) -> Generator[R | Lost[T], None, None]:
@@ -77,7 +89,7 @@ def ordered_map(
             if not tasks:
                 return
             if tasks[0].outcome is None:
-                _attend(pool, deadline, _TICK_SECONDS)
+                _attend(pool, deadline, TICK_SECONDS)
                 continue
             result, error = tasks[0].outcome
             tasks.popleft()
@@ -115,7 +127,7 @@ class _Worker:
             self._process = process
             theirs.close()
         task.attempts += 1
-        self.task, self._beats, self._silent_seconds = task, self._heartbeat.beats, 0.0
+        self.task, self._silence = task, Silence(self._heartbeat)
         with suppress(ConnectionError):  # It died while idle, which `collect` will find.
             self.pipe.send(task.item)
 
@@ -124,21 +136,16 @@ class _Worker:
         try:
             self.task.outcome, self.task = self.pipe.recv(), None
         except (EOFError, OSError):
-            status = self.stop()
-            self._lose(f"its decoder crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})")
+            self._lose(crash_reason(self.stop()))
 
     def watch(self, seconds: float, deadline: float) -> None:
-        if self._heartbeat.beats != self._beats:
-            self._beats, self._silent_seconds = self._heartbeat.beats, 0.0
-        elif not self._heartbeat.waits:
-            self._silent_seconds += seconds
-        if self._silent_seconds > deadline:
+        if self._silence.after(seconds) > deadline:
             self.stop()
-            self._lose(f"its decoder hung, and was killed after {deadline:g} s without a frame")
+            self._lose(hang_reason(deadline))
 
     def _lose(self, reason: str) -> None:
         assert self.task is not None
-        if self.task.attempts < _ATTEMPTS:
+        if self.task.attempts < ATTEMPTS:
             self.take(self.task)
         else:
             self.task.outcome, self.task = (Lost(self.task.item, reason), None), None
@@ -174,7 +181,6 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parents_end: Connec
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with_parent()
     parents_end.close()
-    gc.freeze()  # Collecting would touch, and so copy, every object inherited from the parent.
     report_to(heartbeat)
     with suppress(EOFError, ConnectionError):
         while True:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import Dataset
 
 from datamodules.batching import BatchPlan
 from datamodules.errors import BadSample, UserError
-from datamodules.loading import load_in_order, map_tensors, to_device
-from datamodules.shards.order import RecordOrder
+from datamodules.heartbeat import suspected
+from datamodules.loading import DEADLINE_SECONDS, RECORDS_IN_FLIGHT, Item, load_in_order, map_tensors, to_device
+from datamodules.shards.order import Order
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 
@@ -81,11 +82,15 @@ class VideoTextDataModule(LightningDataModule):
         known_skips: Mapping[tuple[int, str], str] | None = None,
         whole_steps: bool = False,
         pin_memory: bool = False,
+        decode_deadline: float = DEADLINE_SECONDS,
+        records_in_flight: int = RECORDS_IN_FLIGHT,
     ) -> None:
         super().__init__()
-        order = RecordOrder(shards.counts, seed)
-        passes = _Passes(shards, builder, plan, order, seed, first_position, steps, rank, known_skips or {})
-        self._loader = _PassLoader(passes, workers, pin_memory, plan.passes if whole_steps else 1)
+        in_flight = records_in_flight if workers and shards.is_remote else 0
+        order, skips = shards.order(seed), known_skips or {}
+        passes = _Passes(shards, builder, plan, order, seed, first_position, steps, rank, skips, bool(in_flight))
+        load = partial(load_in_order, passes, workers, pin_memory, decode_deadline, in_flight)
+        self._loader = _PassLoader(len(passes), load, plan.passes if whole_steps else 1)
 
     def train_dataloader(self) -> _PassLoader:
         return self._loader
@@ -100,37 +105,48 @@ class VideoTextDataModule(LightningDataModule):
         return replace(batch, batch=to_device(batch.batch, device))
 
 
+class _Drawn(NamedTuple):
+    key: str
+    sample: Any
+    skips: list[Skip]
+
+
 @dataclass
-class _Passes(Dataset[Any]):
+class _Passes:
     shards: ShardSet
     builder: BatchBuilder[Any, Any] | Callable[[int], BatchBuilder[Any, Any]]
     plan: BatchPlan
-    order: RecordOrder
+    order: Order
     seed: int
     first_position: int
     steps: int
     rank: int
     known_skips: Mapping[tuple[int, str], str]
+    prefetches: bool
 
     def __len__(self) -> int:
         return self.steps * self.plan.passes
 
-    def __getitem__(self, number: int) -> ForwardPass[Any]:
+    def __getitem__(self, number: int) -> Item:
         step, index = divmod(number, self.plan.passes)
         positions = self.plan.grouped_positions(self.order, self.first_position + step * self.plan.global_batch_size)
-        groups = self.plan.groups_of(self.rank, index)
+        groups, size = self.plan.groups_of(self.rank, index), self.plan.group_size
         builder = self.builder(step) if callable(self.builder) else self.builder
-        skips: list[Skip] = []
-        drawn = [
-            [self._sample(builder, int(position), skips) for position in positions[group]]
-            for group in groups or self.plan.groups_of(self.rank, 0)[:1]
-        ]
-        batch = builder.collate([[sample for _, sample in group] for group in drawn])
-        if not groups:
-            return ForwardPass(index, batch, True, (), ())
-        return ForwardPass(index, batch, False, tuple(key for group in drawn for key, _ in group), tuple(skips))
 
-    def _sample(self, builder: BatchBuilder[Any, Any], position: int, skips: list[Skip]) -> tuple[str, Any]:
+        def assemble(drawn: list[_Drawn]) -> ForwardPass[Any]:
+            samples = [one.sample for one in drawn]
+            batch = builder.collate([samples[first : first + size] for first in range(0, len(samples), size)])
+            if not groups:
+                return ForwardPass(index, batch, True, (), ())
+            skips = tuple(skip for one in drawn for skip in one.skips)
+            return ForwardPass(index, batch, False, tuple(one.key for one in drawn), skips)
+
+        own = positions[groups or self.plan.groups_of(self.rank, 0)[:1]].ravel().tolist()
+        return Item([partial(self._sample, builder, position) for position in own], assemble)
+
+    def _sample(self, builder: BatchBuilder[Any, Any], position: int) -> _Drawn:
+        if self.prefetches and self.shards.is_piped:
+            self.shards.prefetch(self.order.upcoming(position).shard)
         bad: dict[str, str] = {}
         for attempt in range(MAX_SUBSTITUTIONS):
             place = self.order.substitute(position, attempt) if attempt else self.order.locate(position)
@@ -140,11 +156,12 @@ class _Passes(Dataset[Any]):
             reason = self.known_skips.get((position, stored.key))
             if reason is None:
                 try:
-                    return stored.key, builder.sample(stored, np.random.default_rng([self.seed, position]))
+                    with suspected(1 + position * MAX_SUBSTITUTIONS + attempt):
+                        sample = builder.sample(stored, np.random.default_rng([self.seed, position]))
+                    return _Drawn(stored.key, sample, [Skip(position, *skip) for skip in bad.items()])
                 except BadSample as error:
                     reason = str(error)
             bad[stored.key] = reason
-            skips.append(Skip(position, stored.key, reason))
         key, reason = next(iter(bad.items()))
         raise UserError(
             f"found no usable record in {MAX_SUBSTITUTIONS} tries; the first, {key}: {reason}. "
@@ -156,18 +173,17 @@ class _Passes(Dataset[Any]):
 class _PassLoader:
     """It has a length, because without one Lightning reads a batch ahead."""
 
-    passes: _Passes
-    workers: int
-    pin_memory: bool
+    length: int
+    load: Callable[[], Generator[ForwardPass[Any], None, None]]
     passes_at_once: int
     _items: Generator[ForwardPass[Any], None, None] | None = None
 
     def __len__(self) -> int:
-        return len(self.passes)
+        return self.length
 
     def __iter__(self) -> Iterator[ForwardPass[Any]]:
         self.close()
-        self._items = items = load_in_order(self.passes, self.workers, self.pin_memory)
+        self._items = items = self.load()
         while passes := list(itertools.islice(items, self.passes_at_once)):
             if len(passes) > 1:
                 passes[0] = replace(passes[0], step_batches=tuple(item.batch for item in passes))

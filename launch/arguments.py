@@ -20,7 +20,7 @@ RECIPE_FLAGS = {
 }
 """Short spellings of recipe keys."""
 
-_SHARDS = "a prepared folder, a brace pattern or a URL"
+_SHARDS = "a folder of tars, a brace pattern, a URL or pipe:COMMAND; or several by weight, as in '3*a::1*b'"
 _RECIPE = "a shipped name such as univl/tiny, or a YAML file"
 _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --model.dropout 0."
 
@@ -122,6 +122,15 @@ def _check(parser: ArgumentParser) -> None:
     _guarding(parser)
 
 
+def _preview(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help=_RECIPE)
+    parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--out", default="preview.html", help="the page to write")
+    parser.add_argument("--samples", type=PositiveInt, default=12, help="how many records to show")
+    parser.add_argument("--stage", help="the stage whose objectives corrupt them (the last)")
+
+
 def _train(parser: ArgumentParser) -> None:
     parser.epilog = _OVERRIDES
     parser.add_argument("recipe", help=_RECIPE)
@@ -206,6 +215,7 @@ _COMMANDS = {
     "extract": (_extract, "Store features, regions, actions or dense captions for every video of some shards"),
     "vocabulary": (_vocabulary, "Fit VideoBERT's visual words to the features of some shards"),
     "check": (_check, "Read every record of some shards, measure them and name the bad ones"),
+    "preview": (_preview, "Write an HTML page of samples as a recipe's model gets them"),
     "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
     "train": (_train, "Start a run, or continue it"),
     "launch": (_launch, "Submit a run to Slurm"),

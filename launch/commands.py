@@ -131,6 +131,15 @@ def run_check(options: Any) -> None:
     print(f"{len(report.bad)} bad", *(f"  {problem.key}: {problem.reason}" for problem in report.bad), sep="\n")
 
 
+def run_preview(options: Any) -> None:
+    from pipeline.previewing import preview
+
+    preview(
+        options.recipe, options.shards, options.out, options.overrides, samples=options.samples, stage=options.stage
+    )
+    print(f"Wrote {options.samples} samples to {options.out}")
+
+
 def run_fetch(options: Any) -> None:
     from pipeline.config.recipe import load_recipe
     from pipeline.training.starting import fetch

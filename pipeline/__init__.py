@@ -12,6 +12,7 @@ _PUBLIC = {
     "layers.embeddings": ["Placement", "TextEncoder"],
     "layers.heads": ["TiedHead"],
     "layers.packing": ["pack"],
+    "previewing": ["preview"],
     "layers.transformer": ["Encoder", "initialise_like_bert"],
     "models.base": ["Builder", "Losses", "ModelConfig", "Network", "Work"],
     "models.videobert.vocabulary": ["fit_vocabulary"],

@@ -1,13 +1,15 @@
 """A bounded sample of the shards' video, for first weights that are computed from data."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.errors import BadSample, UserError
+from datamodules.errors import UserError
+from datamodules.evaluation_data import LabelledClip, read_clips
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import Backbone
 from pipeline.config.recipe import Recipe
@@ -26,14 +28,13 @@ def sample_rows(recipe: Recipe, shards: ShardSet, backbone: Backbone | None, mos
     video = replace(recipe.video, max_frames=each, long_clips="spread")
     spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, 0, extractor, backbone is not None)
     reader, found = open_reader(spec, shards), False
-    for number in np.linspace(0, len(shards) - 1, min(len(shards), most_rows // each)).round().astype(int):
-        stored = shards[int(number)]
-        try:
-            (rows,) = reader.read(stored, [(0.0, stored.record.duration)], None)
-        except BadSample:
-            continue  # Training names it when it meets it.
-        found = True
-        yield torch.from_numpy(rows)
+    records = np.linspace(0, len(shards) - 1, min(len(shards), most_rows // each)).round().astype(int).tolist()
+    workers, deadline = recipe.trainer.workers, recipe.trainer.decode_deadline
+    with closing(read_clips(shards, reader, records, workers, deadline, whole_videos=True)) as clips:
+        for clip in clips:
+            if isinstance(clip, LabelledClip):  # Training names a bad record when it meets it.
+                found = True
+                yield torch.tensor(clip.video)  # A copy, as each of a worker's items keeps a file open.
     if not found:
         raise UserError(f"found no readable video in {shards.location}; run `vidlang check` on it")
 

@@ -65,6 +65,10 @@ class TextTokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(list(ids))
 
+    def piece(self, token: int) -> str:
+        """A token as the vocabulary spells it. A model's table may have rows past the vocabulary's end."""
+        return self._tokenizer.id_to_token(token) or f"#{token}"
+
     def _id_of(self, *spellings: str) -> int:
         for spelling in spellings:
             if (found := self._tokenizer.token_to_id(spelling)) is not None:

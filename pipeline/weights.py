@@ -50,7 +50,7 @@ def read_foreign_weights(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"there is no weights file {path}; check the path")
     try:
-        content = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
+        content: Any = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
     except _UNREADABLE as error:
         raise UserError(
             f"{path} is damaged, or holds objects other than tensors, which are never loaded as they can run code. "

@@ -76,6 +76,13 @@ def unbroken(features, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _own_caches(tmp_path_factory, monkeypatch, request):
+    base = tmp_path_factory.getbasetemp() / "caches" / f"{hash(request.node.nodeid):x}"
+    monkeypatch.setenv("VIDLANG_CACHE", str(base / "data"))
+    monkeypatch.setenv("VIDLANG_INDEX_CACHE", str(base / "indexes"))
+
+
+@pytest.fixture(autouse=True)
 def _process_state_restored():
     """The command line sets up logging and holds signals back, as befits a process of its own."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])

@@ -1,22 +1,40 @@
 """The index beside each tar: the byte range of every member."""
 
 import json
-from functools import lru_cache
 from pathlib import Path
+
+import numpy as np
 
 from datamodules.errors import UserError
 from datamodules.files import parse_versioned, publish
-from datamodules.shards import storage
 from datamodules.shards.manifest import FORMAT_VERSION
 
 Members = dict[str, tuple[int, int]]
 """A record's members by extension, each as (offset, size) in the tar."""
 
+_ABSENT = (-1, -1)
+
 
 class ShardIndex:
+    """Held as arrays: a process may keep hundreds open, and as dictionaries each would take over a megabyte."""
+
     def __init__(self, records: dict[str, Members]) -> None:
-        self.records = records
-        self.keys = list(records)
+        self._keys = np.array([key.encode() for key in records], dtype=np.bytes_)
+        self._sorted = np.argsort(self._keys).astype(np.int32)
+        self._extensions = list({extension: None for members in records.values() for extension in members})
+        spans = [n for members in records.values() for e in self._extensions for n in members.get(e, _ABSENT)]
+        self._spans = np.array(spans, dtype=np.int64).reshape(len(records), len(self._extensions), 2)
+
+    def key(self, number: int) -> str:
+        return self._keys[number].decode()
+
+    def members(self, number: int) -> Members:
+        spans = zip(self._extensions, self._spans[number].tolist(), strict=True)
+        return {extension: (offset, size) for extension, (offset, size) in spans if offset >= 0}
+
+    def find(self, key: str) -> int | None:
+        place = int(self._keys.searchsorted(key.encode(), sorter=self._sorted))
+        return int(self._sorted[place]) if place < len(self._keys) and self.key(self._sorted[place]) == key else None
 
 
 def index_location(shard: str) -> str:
@@ -28,22 +46,11 @@ def write_index(shard: Path, records: dict[str, Members], digest: str) -> None:
     publish(Path(index_location(str(shard))), json.dumps(fields, separators=(",", ":")))
 
 
-def read_index(shard: str, digest: str) -> ShardIndex:
-    location = index_location(shard)
-    try:
-        fields = parse_versioned(storage.read_file(location), location, "vidlang-index", FORMAT_VERSION)
-    except FileNotFoundError as error:
-        raise UserError(f"{location} is missing; copy each tar together with its index") from error
-    if fields["digest"] != digest:
+def parse_index(content: bytes, location: str, digest: str) -> ShardIndex:
+    fields = parse_versioned(content, location, "vidlang-index", FORMAT_VERSION)
+    if fields.get("digest") != digest:
         raise UserError(f"{location} does not belong to the shard that the manifest lists; write the shards again")
-    return ShardIndex(fields["records"])
-
-
-class IndexCache:
-    """The most recently used indexes. One process can need a window of shards from every lane at once."""
-
-    def __init__(self) -> None:
-        self.get = lru_cache(maxsize=512)(read_index)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return IndexCache, ()
+    try:
+        return ShardIndex(fields["records"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{location} is damaged ({error!r}); restore it or write the shards again") from error

@@ -129,7 +129,11 @@ class Manifest:
     @classmethod
     def read(cls, folder: str) -> Manifest:
         location = storage.join(folder, MANIFEST_NAME)
-        fields = parse_versioned(storage.read_file(location), location, "vidlang-shards", FORMAT_VERSION)
+        return cls.parse(storage.read_file(location), location)
+
+    @classmethod
+    def parse(cls, content: bytes, location: str) -> Manifest:
+        fields = parse_versioned(content, location, "vidlang-shards", FORMAT_VERSION)
         try:
             return cls(
                 shards=[ShardEntry(**entry) for entry in fields["shards"]],

@@ -8,7 +8,7 @@ some lanes therefore touches only their shards, and only a window of those at a 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +21,17 @@ class Place(NamedTuple):
     lane: int
     shard: int
     record: int
+
+
+class Order(Protocol):
+    def lane_of(self, positions: np.ndarray) -> np.ndarray:
+        """Numbers that are close for positions that read the same shards."""
+
+    def locate(self, position: int) -> Place: ...
+
+    def substitute(self, position: int, attempt: int) -> Place: ...
+
+    def upcoming(self, position: int) -> Place: ...
 
 
 class RecordOrder:
@@ -61,6 +72,10 @@ class RecordOrder:
             return self.locate(draw % self.records)
         place = self.locate(position)
         return place._replace(record=draw % int(self._counts[place.shard]))
+
+    def upcoming(self, position: int) -> Place:
+        """What the same lane reads about one shard's length later."""
+        return self.locate(position + self.lanes * (self.records // len(self._counts)))
 
     def _lay_out_line(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         shards = _permutation(len(self._counts), self._seed, epoch)

@@ -1,110 +1,56 @@
-"""A set of shards, opened from a folder, a brace pattern or a URL."""
+"""A set of shards, opened from folders, brace patterns, URLs or commands."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import posixpath
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
-from braceexpand import braceexpand
 
-from datamodules.errors import BadSample, UserError
-from datamodules.shards import storage
-from datamodules.shards.index import IndexCache
-from datamodules.shards.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, StreamKind, VideoSummary
+from datamodules.errors import UserError
+from datamodules.shards.folders import ShardFolder, open_folder
+from datamodules.shards.manifest import Extractor, ShardEntry, StreamKind, VideoSummary
+from datamodules.shards.mixture import CYCLE, MixedOrder, slots_for
+from datamodules.shards.naming import datasets_in, stores_in
+from datamodules.shards.order import Order, RecordOrder
 from datamodules.shards.stored import StoredRecord
+from datamodules.shards.stores import Store
 
-
-class ShardFolder:
-    """A folder with a manifest and, through `joins`, the folders that it was extracted from."""
-
-    def __init__(self, location: str) -> None:
-        self.location = location
-        try:
-            self.manifest = Manifest.read(location)
-        except FileNotFoundError as error:
-            raise UserError(
-                f"found no shards at {location}: it has no {MANIFEST_NAME}. "
-                "Check the path, or write shards there with `vidlang prepare`"
-            ) from error
-        except ImportError as error:
-            raise UserError(f"cannot open {location}: {error}") from error
-        self.entries = {entry.name: entry for entry in self.manifest.shards}
-        self._indexes = IndexCache()
-
-    @cached_property
-    def joined(self) -> ShardFolder | None:
-        """None also when that folder is gone: features stay usable after their videos are deleted."""
-        if self.manifest.joins is None:
-            return None
-        try:
-            return ShardFolder(storage.join(self.location, self.manifest.joins))
-        except UserError:
-            return None
-
-    @property
-    def video(self) -> VideoSummary | None:
-        return self.manifest.video or (self.joined.video if self.joined else None)
-
-    @property
-    def streams(self) -> dict[str, Extractor]:
-        inherited = self.joined.streams if self.joined else {}
-        return {
-            **self.manifest.streams,
-            **{name: e for name, e in inherited.items() if name not in self.manifest.streams},
-        }
-
-    def read(self, name: str, record: int | str) -> StoredRecord:
-        """The record of shard `name` with this number or key."""
-        shard = storage.join(self.location, name)
-        index = self._indexes.get(shard, self.entries[name].digest)
-        key = record if isinstance(record, str) else index.keys[record]
-        if key not in index.records:
-            raise BadSample(f"{shard} does not hold it")
-        joined = partial(self._read_joined, name, key) if self.manifest.joins else None
-        return StoredRecord(key, shard, index.records[key], joined)
-
-    def _read_joined(self, name: str, key: str) -> StoredRecord:
-        if self.joined is None or name not in self.joined.entries:
-            raise UserError(f"{self.location} joins to {name} in {self.manifest.joins}, which is gone; put it back")
-        return self.joined.read(name, key)
+_SPREAD_SHARDS = 32
 
 
 class ShardSet:
-    """The shards that `location` names: prepared folders or tars inside them, with braces expanded.
+    """The shards that `location` names, as docs/data.md describes.
 
-    Opening reads only manifests, so it costs the same for any number of records.
+    Opening prepared shards reads only manifests, so it costs the same for any number of records.
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
-        self.folders: dict[str, ShardFolder] = {}
+        self._datasets = datasets_in(self.location)
+        named = [stores_in(dataset.pattern) for dataset in self._datasets]
+        self.folders = _open_folders([one for some in named for one in some])
         self.shards: list[tuple[ShardFolder, ShardEntry]] = []
-        for path in _expand(self.location):
-            self._add(storage.absolute(path))
+        self._edges = [0]
+        for dataset, some in zip(self._datasets, named, strict=True):
+            shards = [shard for store, name in some for shard in _named(self.folders[store.location], name)]
+            if not any(entry.records for _, entry in shards):
+                problems = (problem for folder, entry in shards for problem in folder.left_out(entry.name))
+                cause = next((f" ({problem.key}: {problem.reason})" for problem in problems), "")
+                raise UserError(f"{dataset.pattern} holds no records{cause}; check the path")
+            self.shards += shards
+            self._edges.append(len(self.shards))
         if len({(folder.location, entry.name) for folder, entry in self.shards}) < len(self.shards):
             raise UserError(f"{self.location} names a shard twice; correct the pattern")
         self.counts = np.array([entry.records for _, entry in self.shards], dtype=np.int64)
         self._ends = np.cumsum(self.counts)
-        if not len(self):
-            raise UserError(f"{self.location} holds no records; check the path")
-
-    def _add(self, path: str) -> None:
-        location, name = posixpath.split(path) if path.endswith(".tar") else (path, None)
-        if location not in self.folders:
-            self.folders[location] = ShardFolder(location)
-        folder = self.folders[location]
-        if name is not None and name not in folder.entries:
-            raise UserError(f"the manifest in {location} lists no shard {name}; correct the pattern")
-        entries = folder.manifest.shards if name is None else [folder.entries[name]]
-        self.shards += [(folder, entry) for entry in entries]
+        self._weights = [dataset.weight for dataset in self._datasets if dataset.weight and len(self._datasets) > 1]
+        self.is_piped = any(folder.store.is_piped for folder in self.folders.values())
 
     def __len__(self) -> int:
-        return int(self.counts.sum())
+        return int(self._ends[-1])
 
     def __iter__(self) -> Iterator[StoredRecord]:
         for shard, count in enumerate(self.counts):
@@ -118,6 +64,41 @@ class ShardSet:
     def read(self, shard: int, record: int) -> StoredRecord:
         folder, entry = self.shards[shard]
         return folder.read(entry.name, record)
+
+    def prefetch(self, shard: int) -> None:
+        folder, entry = self.shards[shard]
+        if folder.store.is_piped:
+            folder.tar(entry.name).prefetch()
+
+    def order(self, seed: int) -> Order:
+        return (
+            MixedOrder(self._counts_by_dataset, self._weights, seed)
+            if self._weights
+            else RecordOrder(self.counts, seed)
+        )
+
+    def spread(self, most: int) -> list[int]:
+        """The numbers of some records, evenly spaced. They lie in few shards, as opening one can mean a download."""
+        filled = np.flatnonzero(self.counts)
+        if len(self) > most or self.is_piped:
+            filled = filled[_evenly(len(filled), _SPREAD_SHARDS)]
+        numbers = np.concatenate([np.arange(self._ends[s] - self.counts[s], self._ends[s]) for s in filled])
+        return numbers[_evenly(len(numbers), most)].tolist()
+
+    def describe_mixture(self) -> list[str]:
+        slots = slots_for(self._weights).tolist() if self._weights else []
+        return [
+            f"  {count / CYCLE:.1%} of each batch from the {counts.sum()} records of {dataset.pattern}"
+            for count, counts, dataset in zip(slots, self._counts_by_dataset, self._datasets, strict=False)
+        ]
+
+    @property
+    def _counts_by_dataset(self) -> list[np.ndarray]:
+        return [self.counts[first:stop] for first, stop in pairwise(self._edges)]
+
+    @property
+    def is_remote(self) -> bool:
+        return any(folder.is_remote for folder in self.folders.values())
 
     @property
     def video(self) -> VideoSummary | None:
@@ -138,21 +119,15 @@ class ShardSet:
     @property
     def fingerprint(self) -> str:
         """The same for the same records in the same shards, wherever they are kept."""
-        return hashlib.sha256("".join(entry.digest for _, entry in self.shards).encode()).hexdigest()[:16]
+        mixture = str((self._edges, slots_for(self._weights).tolist())) if self._weights else ""
+        return hashlib.sha256(("".join(entry.digest for _, entry in self.shards) + mixture).encode()).hexdigest()[:16]
 
     def damaged_shards(self) -> dict[str, str]:
         """The tars that are missing or not of the size that the manifest gives, each with the reason."""
-
-        def fault(shard: tuple[ShardFolder, ShardEntry]) -> tuple[str, str | None]:
-            location, expected = storage.join(shard[0].location, shard[1].name), shard[1].bytes
-            try:
-                size = storage.size_of(location)
-            except OSError as error:
-                return location, "is missing" if isinstance(error, FileNotFoundError) else f"is unreachable ({error})"
-            return location, None if size == expected else f"has {size} bytes where the manifest lists {expected}"
-
-        with ThreadPoolExecutor(16) as pool:
-            return {location: reason for location, reason in pool.map(fault, self.shards) if reason}
+        entries: dict[ShardFolder, list[ShardEntry]] = {}
+        for folder, entry in self.shards:
+            entries.setdefault(folder, []).append(entry)
+        return {tar: reason for folder, some in entries.items() for tar, reason in folder.damaged(some).items()}
 
     def require_whole(self) -> None:
         if damaged := self.damaged_shards():
@@ -163,8 +138,22 @@ class ShardSet:
             )
 
 
-def _expand(pattern: str) -> list[str]:
-    try:
-        return list(braceexpand(pattern, escape=False))
-    except ValueError:  # A lone brace is part of a name.
-        return [pattern]
+def _open_folders(named: list[tuple[Store, str | None]]) -> dict[str, ShardFolder]:
+    names: dict[str, list[str | None]] = {}
+    for store, name in named:
+        names.setdefault(store.location, []).append(name)
+    stores = {store.location: store for store, _ in named}
+    return {
+        location: open_folder(stores[location], None if None in some else [name for name in some if name])
+        for location, some in names.items()
+    }
+
+
+def _named(folder: ShardFolder, name: str | None) -> list[tuple[ShardFolder, ShardEntry]]:
+    if name is not None and name not in folder.entries:
+        raise UserError(f"the manifest in {folder.location} lists no shard {name}; correct the pattern")
+    return [(folder, entry) for entry in (folder.manifest.shards if name is None else [folder.entries[name]])]
+
+
+def _evenly(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)

@@ -6,46 +6,61 @@ import io
 import json
 import math
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import BinaryIO, cast
 
 import numpy as np
 
 from datamodules.errors import BadSample
+from datamodules.lazy import lazy
 from datamodules.record import Caption, Record
 from datamodules.shards import storage
 from datamodules.shards.index import Members
 from datamodules.shards.manifest import Extractor
+from datamodules.shards.tars import Tar
 
 # Source bytes keep their container, so a video member is whichever is none of these.
-_OTHER_MEMBERS = ("json", ".npy")
+_OTHER_MEMBERS = ("json", ".npy", "txt")
 _NPY_HEADER_BYTES = 128
 
 
 class StoredRecord:
     """`joined` finds the same key in the shards that these were extracted from; it is called only if needed."""
 
-    def __init__(self, key: str, shard: str, members: Members, joined: Callable[[], StoredRecord] | None) -> None:
+    def __init__(self, key: str, tar: Tar, members: Members, joined: Callable[[], StoredRecord] | None = None) -> None:
         self.key = key
-        self.shard = shard
+        self.tar = tar
         self.members = members
         self._joined = joined
 
-    @cached_property
+    @lazy
+    def read(self) -> storage.Read:
+        return self.tar.reader(self.members)
+
+    @lazy
     def record(self) -> Record:
-        return Record.from_json(storage.read_range(self.shard, *self.members["json"]))
+        return Record.from_json(self.read(*self.members["json"]))
+
+    @property
+    def captions(self) -> tuple[Caption, ...]:
+        """Those of `record`, at no risk of opening the video."""
+        return self.record.captions
+
+    def alone(self) -> StoredRecord:
+        """With only its own members, and small enough to send to another process."""
+        return type(self)(self.key, self.tar, self.members)
 
     def video_file(self) -> BinaryIO:
         for extension, (offset, size) in self.members.items():
             if not extension.endswith(_OTHER_MEMBERS):
-                return cast(BinaryIO, storage.RangeFile(self.shard, offset, size))
+                return cast(BinaryIO, storage.RangeFile(self.read, offset, size))
         if self._joined is None:
             raise BadSample("it has no video member")
         return self._joined().video_file()
 
     def features(self, stream: str) -> FeatureRows:
         if member := self.members.get(f"{stream}.npy"):
-            return FeatureRows(self.shard, *member)
+            return FeatureRows(self.read, *member)
         if self._joined is None:
             raise BadSample(f"it has no {stream} features")
         return self._joined().features(stream)
@@ -61,7 +76,7 @@ class StoredRecord:
 
     def texts(self, stream: str) -> list[Caption]:
         if member := self.members.get(f"{stream}.json"):
-            return _parse_texts(storage.read_range(self.shard, *member), stream)
+            return _parse_texts(self.read(*member), stream)
         if self._joined is None:
             raise BadSample(f"it has no {stream} texts")
         return self._joined().texts(stream)
@@ -70,9 +85,9 @@ class StoredRecord:
 class FeatureRows:
     """A stored fp16 array whose first axis is time."""
 
-    def __init__(self, shard: str, offset: int, size: int) -> None:
-        self._shard = shard
-        header_size, self.shape = _parse_header(storage.read_range(shard, offset, min(size, _NPY_HEADER_BYTES)))
+    def __init__(self, read: storage.Read, offset: int, size: int) -> None:
+        self._read_bytes = read
+        header_size, self.shape = _parse_header(read(offset, min(size, _NPY_HEADER_BYTES)))
         self._start = offset + header_size
         self._row_bytes = 2 * math.prod(self.shape[1:])
         if not self.shape[0] or header_size + self.shape[0] * self._row_bytes != size:
@@ -89,7 +104,7 @@ class FeatureRows:
         return self._read(row, (min(most, self.shape[1]), *self.shape[2:]))
 
     def _read(self, row: int, shape: tuple[int, ...]) -> np.ndarray:
-        data = storage.read_range(self._shard, self._start + row * self._row_bytes, 2 * math.prod(shape))
+        data = self._read_bytes(self._start + row * self._row_bytes, 2 * math.prod(shape))
         # All exponent bits set marks infinity or NaN; np.isfinite is many times slower on fp16.
         if (np.frombuffer(data, np.uint16) & 0x7FFF).max() >= 0x7C00:
             raise BadSample("its features hold values that are not finite")

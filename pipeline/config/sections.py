@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from datamodules.errors import UserError
+from datamodules.loading import DEADLINE_SECONDS, RECORDS_IN_FLIGHT
 from datamodules.media import DECODERS, DEFAULT_DECODER, Encoding
 
 
@@ -150,11 +151,16 @@ class TrainerConfig:
     log_every: int = 10
     validate_every: int = 1000
     max_bad_steps: int = 25
+    max_skip_rate: float = 0.2
+    decode_deadline: float = DEADLINE_SECONDS
+    records_in_flight: int = RECORDS_IN_FLIGHT
     timeout_seconds: float = 1800
 
     def __post_init__(self) -> None:
         floors = {"seed": 0, "steps": 1, "shard_size": 1, "workers": 0, "log_every": 1, "validate_every": 1}
         require_at_least(self, "trainer.", **floors, max_bad_steps=1, timeout_seconds=1)
+        require_at_least(self, "trainer.", decode_deadline=0.1, records_in_flight=0)
+        require_shares(self, "trainer.")
         if self.zero_stage not in (1, 2, 3):
             raise UserError(f"trainer.zero_stage is {self.zero_stage}; use 1, 2 or 3")
         if self.strategy == "fsdp" and self.precision == "fp16":

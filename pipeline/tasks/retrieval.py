@@ -15,7 +15,7 @@ from datamodules.clip_readers import ClipReader
 from datamodules.clips import distinct_clips
 from datamodules.errors import BadSample, UserError
 from datamodules.evaluation_data import LabelledClip, read_clips
-from datamodules.loading import to_device
+from datamodules.loading import DEADLINE_SECONDS, to_device
 from datamodules.progress import with_progress
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.writer import Problem
@@ -68,6 +68,7 @@ class RetrievalSet:
     workers: int = 0
     paired_captions: int | None = None
     """A model that scores pairs gets only this many of each clip's captions, as its work grows with their product."""
+    deadline: float = DEADLINE_SECONDS
 
     def score(
         self,
@@ -86,7 +87,7 @@ class RetrievalSet:
             raise UserError(f"{type(network).__name__} neither embeds texts and videos nor scores pairs of them")
         unreadable: list[Problem] = []
         records = range(cluster.rank, len(self.shards), cluster.world_size)
-        with closing(read_clips(self.shards, self.reader, records, self.workers)) as clips:
+        with closing(read_clips(self.shards, self.reader, records, self.workers, self.deadline)) as clips:
             embedded = [process(batch) for batch in _batches(watch(clips), unreadable)]
         everyone = cluster.gather((embedded, unreadable))
         embedded = [batch for batches, _ in everyone for batch in batches]

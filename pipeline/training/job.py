@@ -123,7 +123,9 @@ class Job:
         with watchdog.watching(), quiet_lightning(), ExitStack() as lock:
             cluster = Cluster.join(trainer.accelerator, trainer.timeout_seconds, always_group=trainer.strategy != "ddp")
             cluster.on_every_rank(lambda: self._check_cluster(cluster.world_size))
-            shards, val_shards = cluster.on_every_rank(lambda: self._open_shards(verify=cluster.rank == 0))
+            # Rank 0 goes first, so that tars without an index are scanned once and not by every rank.
+            opened = cluster.on_every_rank(lambda: self._open_shards(verify=True) if cluster.rank == 0 else None)
+            shards, val_shards = cluster.on_every_rank(lambda: opened or self._open_shards(verify=False))
             require_one_run(cluster, self.recipe, shards)
             cluster.on_first_rank(lambda: lock.enter_context(self.folder.locked()))
             checkpoint = cluster.on_first_rank(lambda: self._newest_checkpoint(claim=True))
@@ -234,8 +236,9 @@ class Job:
         validation = None
         if val_shards is not None:
             val_reader, max_tokens = open_reader(model.spec, val_shards), model.spec.data.max_tokens
+            workers, deadline = recipe.trainer.workers, recipe.trainer.decode_deadline
             validation = RetrievalSet(
-                val_shards, val_reader, model.tokenizer, max_tokens, recipe.trainer.workers, paired_captions=1
+                val_shards, val_reader, model.tokenizer, max_tokens, workers, paired_captions=1, deadline=deadline
             )
         return Preflight(recipe, model, shards, reader, validation, state, self.store.location, world_size, precision)
 

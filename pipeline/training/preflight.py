@@ -7,7 +7,8 @@ from pathlib import Path
 
 from datamodules.clip_readers import ClipReader, FeatureReader
 from datamodules.errors import UserError
-from datamodules.shards import storage
+from datamodules.shards import cache, storage
+from datamodules.shards.order import WINDOW_SHARDS, RecordOrder
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision
@@ -40,6 +41,7 @@ class Preflight:
 
     def check(self) -> None:
         self._check_disk()
+        self._check_cache()
         largest = max(self.recipe.stages[name].global_batch_size for name in self.state.stage_steps)
         if len(self.shards) < largest:
             log.warning(
@@ -69,6 +71,7 @@ class Preflight:
         lines = [
             f"{recipe.architecture}: {self.parameters:,} parameters in {self.precision}; ranks: {ranks}",
             f"data: {len(self.shards)} records in {len(self.shards.shards)} shards, as {source}: {extractor}",
+            *self.shards.describe_mixture(),
         ]
         for name, steps in self.state.stage_steps.items():
             plan = recipe.plan(name, self.world_size)
@@ -82,6 +85,17 @@ class Preflight:
             f"estimated memory a device, before activations: {memory}",
             f"checkpoints: up to {_size(self.checkpoint_bytes)} each, in {self.checkpoints}",
         ]
+
+    def _check_cache(self) -> None:
+        if not self.shards.is_piped:
+            return
+        sizes = [entry.bytes for _, entry in self.shards.shards]
+        at_once = (WINDOW_SHARDS + 1) * -(-RecordOrder(self.shards.counts, 0).lanes // self.world_size)
+        if (needed := min(at_once, len(sizes)) * sum(sizes) / len(sizes)) > cache.limit_bytes():
+            log.warning(
+                f"each rank reads about {_size(needed)} of piped tars at a time, and the cache holds "
+                f"{_size(cache.limit_bytes())}, so they will be fetched again and again; raise VIDLANG_CACHE_GB"
+            )
 
     def _check_disk(self) -> None:
         if storage.is_remote(self.checkpoints):

@@ -70,6 +70,7 @@ class Reporter:
             if skip.key not in self._warned_keys:
                 self._warned_keys.add(skip.key)
                 log.warning(f"replaced the record {skip.key}: {skip.reason}")
+                self._tracker.log(step, {"skipped/key": skip.key, "skipped/reason": skip.reason})
 
     def skipped_step(self, step: int, reason: str, keys: list[str]) -> None:
         if self._folder:

@@ -76,6 +76,8 @@ def fit_stage(
         known_skips=known_skips,
         whole_steps=bool(module.pooled),
         pin_memory=cluster.device.type == "cuda",
+        decode_deadline=recipe.trainer.decode_deadline,
+        records_in_flight=recipe.trainer.records_in_flight,
     )
     if checkpoint is not None and checkpoint.fields["stage"] == name and state.step > steps.start:
         supervisor = Supervisor(run, name, read_tensors(checkpoint.location, MOMENTS), checkpoint.fields["loss_scaler"])

@@ -1,11 +1,11 @@
 """The model that a job starts from: new, from `--init`, or from the run's own checkpoint."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
-import numpy as np
-
 from datamodules.errors import BadSample, UserError
+from datamodules.loading import RECORDS_IN_FLIGHT
 from datamodules.shards.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import Backbone, build_backbone
@@ -132,10 +132,11 @@ def _noting_training(spec: ModelSpec) -> ModelSpec:
 
 
 def _some_captions(shards: ShardSet) -> list[str]:
-    texts = []
-    for number in np.linspace(0, len(shards) - 1, min(len(shards), _COUNTED_RECORDS)).round().astype(int):
+    def captions_of(number: int) -> list[str]:
         try:
-            texts += [caption.text for caption in shards[int(number)].record.captions]
+            return [caption.text for caption in shards[number].captions]
         except BadSample:
-            continue  # Training names it when it meets it.
-    return texts
+            return []  # Training names it when it meets it.
+
+    with ThreadPoolExecutor(RECORDS_IN_FLIGHT if shards.is_remote else 1) as pool:
+        return [text for texts in pool.map(captions_of, shards.spread(_COUNTED_RECORDS)) for text in texts]

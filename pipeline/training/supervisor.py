@@ -23,6 +23,7 @@ from pipeline.training.cluster import Cluster
 from pipeline.training.meter import Meter
 from pipeline.training.module import PretrainingModule
 from pipeline.training.reporting import Reporter
+from pipeline.training.skips import RecentSkips
 from pipeline.training.state import LoopState, TrainingError
 from pipeline.training.watchdog import Watchdog
 
@@ -46,6 +47,7 @@ class Run:
     """What a checkpoint records, so that a later job can tell whether it continues the same run."""
     scores: dict[str, float] = field(default_factory=dict)
     stopped: bool = False
+    recent_skips: RecentSkips = field(default_factory=RecentSkips)
 
 
 class _Taken(NamedTuple):
@@ -103,6 +105,8 @@ class Supervisor(Callback):
         signalled, overdue, save_failed, any_skips = map(bool, flags)
         if save_failed:
             run.writer.wait()
+        run.recent_skips.add(int(flags[-1]), module.settings.plan.global_batch_size)
+        too_many_skips = run.recent_skips.exceed(recipe.trainer.max_skip_rate) and state.step < state.total_steps
         if any_skips:
             skips = [skip for some in run.cluster.gather(self._skips) for skip in some]
             state.skipped_records += len(skips)
@@ -114,7 +118,8 @@ class Supervisor(Callback):
 
         logs = due(recipe.trainer.log_every)
         validates = run.validation is not None and due(recipe.trainer.validate_every)
-        saves = signalled or overdue or due(recipe.checkpoint.every) or due(recipe.checkpoint.keep_every)
+        saves = signalled or overdue or too_many_skips
+        saves = saves or due(recipe.checkpoint.every) or due(recipe.checkpoint.keep_every)
         # A step's norm is read one step late, when the device has long had it, unless it is needed now.
         waiting = [] if logs or validates or saves else [taken]
         for earlier in self._unchecked if waiting else [*self._unchecked, taken]:
@@ -129,6 +134,11 @@ class Supervisor(Callback):
         if saves or (scores and recipe.checkpoint.keep_best):
             self._save(module, scores)
         run.stopped = signalled and state.step < state.total_steps
+        if too_many_skips:
+            raise TrainingError(
+                f"{run.recent_skips} were bad, which is over trainer.max_skip_rate {recipe.trainer.max_skip_rate:g}. "
+                f"The run stops and saves at step {state.step}. See skipped.jsonl, then mend the data or raise the rate"
+            )
 
     def _check_finite(self, taken: _Taken) -> None:
         run = self._run

@@ -9,6 +9,7 @@ model:
   video_layers: 1
   cross_layers: 1
   text_positions: 48
+  initial_std: 0.125  # BERT's 0.02 suits a width of 768. At 64 its attention starts too flat to learn a match.
   dropout: 0
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
 data: {max_tokens: 32, min_clip_seconds: 6}
@@ -18,6 +19,6 @@ stages:
     global_batch_size: 32
     group_size: 8
     groups_per_pass: 4
-    learning_rate: 0.002
+    learning_rate: 0.001
     objectives: {mfm_nce: 0.2, align: 1}
 trainer: {workers: 1, validate_every: 100}

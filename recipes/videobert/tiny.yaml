@@ -10,6 +10,7 @@ model:
   tree_levels: 3
   tree_branches: 6
   fit_rows: 4000
+  initial_std: 0.125  # BERT's 0.02 suits a width of 768. At 64 its attention starts too flat to learn a match.
   dropout: 0
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
 data: {max_tokens: 32, max_stride: 1}
@@ -19,6 +20,6 @@ stages:
     global_batch_size: 32
     group_size: 8
     groups_per_pass: 4
-    learning_rate: 0.002
+    learning_rate: 0.001
     objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
 trainer: {workers: 1, validate_every: 200}

@@ -1,11 +1,8 @@
 """Hangs and crashes in native code, and input past the limits."""
 
-import ctypes
-import faulthandler
 import io
 import multiprocessing
 import os
-import resource
 import shutil
 import struct
 import time
@@ -22,21 +19,12 @@ from datamodules.media import probe
 from datamodules.media.source import Source
 from datamodules.media.track import VideoTrack
 from datamodules.parallel import Lost, ordered_map
+from tests.datamodules.faults import crash, hang
 from tests.datamodules.media.clips import FPS, encode, numbered_frames
 from tests.datamodules.media.test_pictures import PIXELS, saved
 from tests.datamodules.sources import write_table
 
 DEADLINE = 0.4
-
-
-def hang():
-    ctypes.PyDLL(None).sleep(600)  # PyDLL keeps the GIL, as decord does.
-
-
-def crash():
-    faulthandler.disable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
 
 
 @settings(max_examples=8)

@@ -2,11 +2,11 @@
 
 import posixpath
 import re
-from functools import cached_property
 from pathlib import Path
 
 from datamodules.errors import UserError
 from datamodules.formats.common.files import list_files, read_json
+from datamodules.lazy import lazy
 
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".qt", ".mkv", ".webm", ".avi", ".divx", ".gif", ".flv", ".f4v", ".wmv", ".asf"),
@@ -84,18 +84,18 @@ class VideoFolder:
             )
         return names[0] if names else None
 
-    @cached_property
+    @lazy
     def _candidates(self) -> list[str]:
         return [name for name in list_files(self.root) if posixpath.splitext(name)[1].lower() not in self._ignored]
 
-    @cached_property
+    @lazy
     def _by_stem(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for name in self._candidates:
             index.setdefault(posixpath.splitext(name.rpartition("/")[2])[0], []).append(name)
         return index
 
-    @cached_property
+    @lazy
     def _by_id_after_title(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for stem, names in self._by_stem.items():
@@ -103,7 +103,7 @@ class VideoFolder:
                 index.setdefault(titled[1] or titled[2], []).extend(names)
         return index
 
-    @cached_property
+    @lazy
     def _by_folder_and_stem(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for name in self._candidates:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from datamodules.clips import draw_bag
 from datamodules.errors import UserError
+from datamodules.lazy import lazy
 from datamodules.shards.stored import StoredRecord
 from pipeline.layers.attention import Pattern
 from pipeline.layers.packing import Packing, pack
@@ -143,7 +143,7 @@ class ActBERTBuilder(Builder):
         known = [self._classes[verb] for verb in verbs if verb in self._classes]
         return known[rng.integers(len(known))] if known else _NO_VERB
 
-    @cached_property
+    @lazy
     def _classes(self) -> dict[str, int]:
         if self.model.verbs is None:
             raise UserError(

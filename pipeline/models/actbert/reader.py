@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from datamodules.clip_readers import FeatureReader, FrameReader, Span
 from datamodules.errors import UserError
+from datamodules.lazy import lazy
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.models.actbert.config import ActBERTData
@@ -49,7 +49,7 @@ class RegionClipReader:
             for start, end in (grid.rows(span, stored.record.duration)[:, None] + [0, 1]) / grid.rate
         ]
 
-    @cached_property
+    @lazy
     def _actions(self) -> TextReader:
         """Opened on first use, because shards for evaluation need none."""
         return open_actions(self.shards, self.data.actions)

@@ -1,6 +1,6 @@
 """A model's own batch with the views of its added objectives beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,9 @@ class AddingBuilder:
         pair = Pair(stored.key, self.tokenizer.sentence(clip.text, self.max_tokens), len(video))
         draws = {n: HEADS[n].draw(pair, self.config, self.tokenizer, rng) for n in self.objectives if n in HEADS}
         return _Sample(own, video, pair, draws)
+
+    def previewed(self, sample: _Sample) -> _Sample:
+        return replace(sample, own=getattr(self.own, "previewed", lambda same: same)(sample.own))
 
     def collate(self, groups: list[list[_Sample]]) -> WithAdded:
         samples = [sample for group in groups for sample in group]

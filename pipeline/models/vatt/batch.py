@@ -1,6 +1,8 @@
 """Records to VATT batches. Tokens are dropped here, in loader workers, so the device never receives them."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,6 +71,16 @@ class VATTBuilder(Builder):
             _tokens([sample.audio for sample in samples]),
             Tokens.of_words(torch.from_numpy(np.concatenate(sentences)), list(map(len, sentences)), self.model),
         )
+
+    def previewed(self, sample: Sample) -> dict[str, Any]:
+        """The patches back in their places, with those that were dropped in black."""
+        patches, size, depth = sample.video, self.model.patch_size, self.model.patch_frames
+        pixels = np.zeros((math.prod(patches.grid), *patches.values.shape[1:]), dtype=np.uint8)
+        pixels[patches.places] = patches.values
+        times, rows, columns = patches.grid
+        frames = pixels.reshape(times, rows, columns, depth, size, size, 3).transpose(0, 3, 1, 4, 2, 5, 6)
+        video = frames.reshape(times, depth, rows * size, columns * size, 3)
+        return {"video": video, "audio_patches": sample.audio.values.T, "sentences": sample.sentences}
 
     def _video(self, stored: StoredRecord, start: float, rng: np.random.Generator) -> Patches:
         reader, size = self.reader, self.reader.size

@@ -1,11 +1,7 @@
-import http.server
 import io
 import json
 import re
 import shutil
-import threading
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +9,10 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules import Caption, Record, ShardSet, StorageError, UserError
-from datamodules.shards import storage
+from datamodules import Caption, Record, ShardSet, UserError
 from datamodules.shards.manifest import Manifest
 from datamodules.shards.writer import key_for, write_shard
-from tests.ranks import SignalDuring
-from tests.support import curve, lines, train_toy, write_feature_shards
+from tests.support import write_feature_shards
 
 
 def test_the_webdataset_library_reads_what_the_index_points_at(videos, features):
@@ -66,59 +60,3 @@ def test_a_newer_format_and_a_stale_index_are_refused(features, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     with pytest.raises(UserError, match="format version 2"):
         ShardSet(folder)
-
-
-@contextmanager
-def serving(folder, fails=lambda number: False):
-    """A loopback server with byte ranges. It yields its URL and the size of each answer from a tar."""
-    sent = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = Path(folder, self.path[1:])
-            content = path.read_bytes()
-            if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                content = content[int(asked[1]) : int(asked[2]) + 1]
-                sent.append(len(content))
-                if fails(len(sent)):
-                    return self.send_error(503)
-            self.send_response(206 if asked else 200)
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            return self.command == "GET" and self.wfile.write(content)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments): ...
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", sent
-        finally:
-            server.shutdown()
-
-
-def test_features_are_read_by_row_range(features):
-    with serving(features) as (url, sent):
-        rows = ShardSet(url)[5].features("toy").read(1, 3)
-    assert np.array_equal(rows, ShardSet(features)[5].features("toy").read(1, 3))
-    assert sent == [128, 2 * 12 * 2]
-
-
-def test_a_flaky_server_gives_the_run_that_the_disk_does(features, tmp_path, unbroken, monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0, 0))
-    with serving(features, fails=lambda number: number % 5 == 0) as (url, _):
-        train_toy(url, tmp_path, {"trainer.workers": 1}, callbacks=[SignalDuring(3)])
-    assert curve(tmp_path) == curve(unbroken)[:3] and not lines(tmp_path / "skipped.jsonl")
-
-
-@pytest.mark.parametrize("kind", ["features", "videos"])
-def test_a_storage_failure_stops_the_run_and_blames_no_record(request, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0,))
-    folder = request.getfixturevalue(kind)
-    # The vocabulary reads each record once, and the first sample's JSON and first bytes of video come next.
-    with serving(folder, fails=lambda number: number > len(ShardSet(folder)) + 1) as (url, _):  # noqa: SIM117
-        with pytest.raises(StorageError, match=r"could not read .* in 2 attempts"):
-            train_toy(url, tmp_path)
-    assert (tmp_path / "config.yaml").exists() and not lines(tmp_path / "skipped.jsonl")

@@ -1,0 +1,246 @@
+"""A folder of tars: prepared, with a manifest, or written by another program."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import statistics
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from datamodules.errors import BadSample, UserError
+from datamodules.heartbeat import giving_way
+from datamodules.lazy import lazy
+from datamodules.media import VideoInfo, open_video
+from datamodules.parallel import ordered_map
+from datamodules.progress import with_progress
+from datamodules.shards import storage
+from datamodules.shards.foreign import ForeignRecord, KeptIndex, Summary
+from datamodules.shards.index import ShardIndex, index_location, parse_index
+from datamodules.shards.job import UNFINISHED_NAME
+from datamodules.shards.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, VideoSummary
+from datamodules.shards.order import MAX_LANES, WINDOW_SHARDS
+from datamodules.shards.storage import Stat
+from datamodules.shards.stored import StoredRecord
+from datamodules.shards.stores import Store
+from datamodules.shards.tars import Tar
+from datamodules.shards.writer import Problem
+
+log = logging.getLogger("vidlang")
+
+_OPEN_SHARDS = 2 * MAX_LANES * WINDOW_SHARDS
+"""One process can need a window from every lane at once."""
+_SCANNING_THREADS = 16
+_PROBED_RECORDS = 16
+
+
+def open_folder(store: Store, names: list[str] | None = None) -> ShardFolder:
+    """`names` are the tars that will be read, if not all."""
+    try:
+        content = store.read_file(MANIFEST_NAME)
+    except FileNotFoundError:
+        content = None
+    except ImportError as error:
+        raise UserError(f"cannot open {store.location}: {error}") from error
+    if content is not None and (b'"vidlang-shards"' in content or not _lacks_indexes(store, names)):
+        manifest = Manifest.parse(content, store.locate(MANIFEST_NAME))
+        return ShardFolder(store, manifest, hashlib.sha256(content).hexdigest())
+    if not store.is_remote and Path(store.location, UNFINISHED_NAME).exists():
+        raise UserError(
+            f"{store.location} is unfinished and has no {MANIFEST_NAME}; run the command that began it again"
+        )
+    if not (names := names or store.tar_names()):
+        raise UserError(
+            f"found no shards at {store.location}: it has no {MANIFEST_NAME} and lists no .tar file. Check the path, "
+            "name the tars with a brace pattern, or write shards there with `vidlang prepare`"
+        )
+    return ForeignFolder(store, names)
+
+
+def _lacks_indexes(store: Store, names: list[str] | None) -> bool:
+    """Tells another program's manifest from a damaged one of ours."""
+    first = [index_location(name) for name in (names or store.tar_names())[:1]]
+    return bool(first) and not isinstance(store.stats(first)[first[0]], Stat)
+
+
+class ShardFolder:
+    """A folder with a manifest and, through `joins`, the folders that it was extracted from."""
+
+    record_class = StoredRecord
+
+    def __init__(self, store: Store, manifest: Manifest, identity: str) -> None:
+        self.store, self.location, self.manifest, self._identity = store, store.location, manifest, identity
+        self.entries = {entry.name: entry for entry in manifest.shards}
+        self._open_shards = _OpenShards()
+
+    @lazy
+    def joined(self) -> ShardFolder | None:
+        """None also when that folder is gone: features stay usable after their videos are deleted."""
+        if self.manifest.joins is None or self.store.is_piped:
+            return None
+        try:
+            return open_folder(Store(storage.join(self.location, self.manifest.joins)), list(self.entries))
+        except UserError:
+            return None
+
+    @property
+    def video(self) -> VideoSummary | None:
+        return self.manifest.video or (self.joined.video if self.joined else None)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.store.is_remote or bool(self.joined and self.joined.is_remote)
+
+    @property
+    def has_media(self) -> bool:
+        """Whether its own tars hold videos, pictures or sounds."""
+        return bool(self.manifest.video or self.manifest.sounds)
+
+    @property
+    def streams(self) -> dict[str, Extractor]:
+        own, inherited = self.manifest.streams, self.joined.streams if self.joined else {}
+        return own | {name: extractor for name, extractor in inherited.items() if name not in own}
+
+    def read(self, name: str, record: int | str) -> StoredRecord:
+        """The record of shard `name` with this number or key."""
+        tar, index = self._open_shards.get(name, self._open)
+        if (number := index.find(record) if isinstance(record, str) else record) is None:
+            raise BadSample(f"{tar.location} does not hold it")
+        key = index.key(number)
+        joined = partial(self._read_joined, name, key) if self.manifest.joins else None
+        return self.record_class(key, tar, index.members(number), joined)
+
+    def tar(self, name: str) -> Tar:
+        return self.store.tar(name, self._identity, Stat(self.entries[name].bytes, ""))
+
+    def left_out(self, name: str) -> list[Problem]:
+        """What the tar holds that is no record."""
+        return []
+
+    def damaged(self, entries: list[ShardEntry]) -> dict[str, str]:
+        """The tars that are missing or of another size, each with the reason. Piped ones are checked as they come."""
+        stats = {} if self.store.is_piped else self.store.stats([entry.name for entry in entries])
+        return {
+            self.store.locate(name): stat
+            if isinstance(stat, str)
+            else f"has {stat.size} bytes where the manifest lists {self.entries[name].bytes}"
+            for name, stat in stats.items()
+            if isinstance(stat, str) or stat.size != self.entries[name].bytes
+        }
+
+    def _open(self, name: str) -> tuple[Tar, ShardIndex]:
+        location = self.store.locate(index_location(name))
+        try:
+            content = self.store.read_file(index_location(name))
+        except FileNotFoundError as error:
+            raise UserError(f"{location} is missing; copy each tar together with its index") from error
+        return self.tar(name), parse_index(content, location, self.entries[name].digest)
+
+    def _read_joined(self, name: str, key: str) -> StoredRecord:
+        if self.store.is_piped:
+            raise UserError(f"{self.location} joins to {self.manifest.joins}, which a pipe cannot follow; use a URL")
+        if self.joined is None or name not in self.joined.entries:
+            raise UserError(f"{self.location} joins to {name} in {self.manifest.joins}, which is gone; put it back")
+        return self.joined.read(name, key)
+
+
+class ForeignFolder(ShardFolder):
+    record_class = ForeignRecord
+
+    def __init__(self, store: Store, names: list[str]) -> None:
+        self._summaries = _summaries(store, names)
+        super().__init__(store, Manifest([s.entry(name) for name, s in self._summaries.items()]), "")
+        faults = [f"{name} {summary.fault}" for name, summary in self._summaries.items() if summary.fault]
+        if left_out := sum(summary.left_out for summary in self._summaries.values()):
+            faults.insert(0, f"{left_out} of the records cannot be used")
+        if faults:
+            more = f" ({len(faults) - 2} more tars are faulty)" * (len(faults) > 2)
+            log.warning(f"in {self.location}, {' and '.join(faults[:2])}{more}; `vidlang check` names each")
+
+    @lazy
+    def video(self) -> VideoSummary | None:
+        """Of the first few records."""
+        places = ((name, number) for name, entry in self.entries.items() for number in range(entry.records))
+        records = (self.read(*place) for place in islice(places, _PROBED_RECORDS))
+        infos = [info for info in ordered_map(_info_of, records, workers=1) if isinstance(info, VideoInfo)]
+        if not infos:
+            raise UserError(f"none of the first records of {self.location} has a readable video; run `vidlang check`")
+        short_side = statistics.median_low(min(info.width, info.height) for info in infos)
+        with_audio = sum(info.has_audio for info in infos)
+        return VideoSummary(short_side, statistics.median_low(info.fps for info in infos), with_audio, reencoded=False)
+
+    @property
+    def has_media(self) -> bool:
+        return True
+
+    def tar(self, name: str) -> Tar:
+        return self.store.tar(name, "", self._summaries[name].stat)
+
+    def left_out(self, name: str) -> list[Problem]:
+        summary = self._summaries[name]
+        problems = KeptIndex(self.store, name).contents(summary)[1]
+        return [*problems, Problem(name, f"it {summary.fault}")] if summary.fault else problems
+
+    def damaged(self, entries: list[ShardEntry]) -> dict[str, str]:
+        return {}  # Their sizes were taken a moment ago.
+
+    def _open(self, name: str) -> tuple[Tar, ShardIndex]:
+        return self.tar(name), KeptIndex(self.store, name).contents(self._summaries[name])[0]
+
+
+def _summaries(store: Store, names: list[str]) -> dict[str, Summary]:
+    stats: dict[str, Stat | None] = dict.fromkeys(names)
+    for name, stat in ({} if store.is_piped else store.stats(names)).items():
+        if isinstance(stat, str):
+            raise UserError(f"{store.locate(name)} {stat}; correct the path or the pattern")
+        stats[name] = stat
+    found = {name: kept for name, stat in stats.items() if (kept := KeptIndex(store, name).summary(stat))}
+    if new := [name for name in names if name not in found]:
+        with ThreadPoolExecutor(_SCANNING_THREADS if store.is_remote and not store.is_piped else 1) as pool:
+            made = pool.map(lambda name: KeptIndex(store, name).make(stats[name]), new)
+            found |= zip(new, list(with_progress(made, "Indexing", len(new))), strict=True)
+    return {name: found[name] for name in names}
+
+
+def _info_of(stored: StoredRecord) -> VideoInfo | None:
+    try:
+        with open_video(stored.video_file()) as video:
+            return video.info
+    except BadSample:
+        return None
+
+
+class _OpenShards:
+    """The most recently used. Of threads that want the same shard, one opens it and the others wait."""
+
+    def __init__(self) -> None:
+        self._shards: OrderedDict[str, Future[tuple[Tar, ShardIndex]]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _OpenShards, ()
+
+    def get(self, name: str, open_shard: Callable[[str], tuple[Tar, ShardIndex]]) -> tuple[Tar, ShardIndex]:
+        with self._lock:
+            if is_new := name not in self._shards:
+                self._shards[name] = Future()
+            self._shards.move_to_end(name)
+            shard = self._shards[name]
+            if len(self._shards) > _OPEN_SHARDS:
+                self._shards.popitem(last=False)
+        if is_new:
+            try:
+                shard.set_result(open_shard(name))
+            except BaseException as error:
+                with self._lock:
+                    self._shards.pop(name, None)
+                shard.set_exception(error)
+        elif not shard.done():
+            with giving_way():
+                wait([shard])
+        return shard.result()

@@ -1,0 +1,75 @@
+"""`preview`: a recipe's first samples, drawn by the training loader and written as one HTML page."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamodules.batching import BatchPlan
+from datamodules.errors import UserError
+from datamodules.files import make_writable_folder, publish
+from datamodules.shards.shardset import ShardSet
+from datamodules.shards.stored import StoredRecord
+from datamodules.training_data import BatchBuilder, VideoTextDataModule
+from pipeline.config.parsing import require_known
+from pipeline.config.recipe import load_recipe
+from pipeline.preview_page import Previewed, page
+from pipeline.training.stage import builder_for
+from pipeline.training.starting import new_model
+from pipeline.video_input import open_reader
+
+MOST_SAMPLES = 200
+
+
+def preview(
+    recipe: str | os.PathLike[str],
+    shards: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    samples: int = 12,
+    stage: str | None = None,
+) -> None:
+    """Write the page to the file `out`. `stage` is the recipe's last unless it is named."""
+    resolved, out = load_recipe(recipe, overrides), Path(out)
+    stage = stage or list(resolved.stage_steps())[-1]
+    require_known([stage], resolved.stages, "", "stage")
+    if not 1 <= samples <= MOST_SAMPLES:
+        raise UserError(f"--samples is {samples}; a page holds 1 to {MOST_SAMPLES}")
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UserError(f"--out is {out}; name the page to write, such as preview.html")
+    make_writable_folder(out.parent)
+    shard_set = ShardSet(shards)
+    model, objectives = new_model(resolved, shard_set), list(resolved.stages[stage].weights)
+    builder = builder_for(resolved, resolved.data_in(stage), model, open_reader(model.spec, shard_set), objectives)
+    trainer, plan = resolved.trainer, BatchPlan(samples, samples)
+    data = VideoTextDataModule(
+        shard_set,
+        _Uncollated(builder),
+        plan,
+        steps=1,
+        seed=trainer.seed,
+        workers=1,
+        decode_deadline=trainer.decode_deadline,
+    )
+    with closing(data.train_dataloader()) as loader:
+        (drawn,) = loader
+    facts = f"Stage {stage} ({', '.join(objectives)}), seed {trainer.seed}. Video: {model.spec.extractor}."
+    publish(out, page(f"{os.fspath(recipe)} on {shard_set.location}", facts, drawn.batch, drawn.skips, model.tokenizer))
+
+
+@dataclass(frozen=True)
+class _Uncollated:
+    builder: BatchBuilder[Any, Any]
+
+    def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Previewed:
+        sample = self.builder.sample(stored, rng)
+        # A builder whose samples do not speak for themselves offers another view of them.
+        return Previewed(stored.record, getattr(self.builder, "previewed", lambda same: same)(sample))
+
+    def collate(self, groups: list[list[Previewed]]) -> list[Previewed]:
+        return groups[0]

@@ -1,0 +1,29 @@
+"""What the training loader draws from some shards, without a model."""
+
+from contextlib import closing
+
+import numpy as np
+
+from datamodules import BatchPlan, ShardSet, VideoTextDataModule
+from datamodules.clip_readers import FrameReader, RowGrid
+
+
+class Plain:
+    def sample(self, stored, rng):
+        record = stored.record
+        if "toy.npy" in stored.members:
+            rows = stored.features("toy").read(0, 2)
+        else:
+            start = rng.uniform(0, record.duration)
+            (rows,) = FrameReader(RowGrid(2, 2), 16, 1).read(stored, [(start, record.duration)], rng)
+        return [caption.text for caption in record.captions], np.array(rows).tobytes()
+
+    def collate(self, groups):
+        return groups
+
+
+def drawn_from(shards, steps=6, size=8, builder=None, **options):
+    """Keys, samples and skips of each step."""
+    data = VideoTextDataModule(ShardSet(shards), builder or Plain(), BatchPlan(size, size), steps=steps, **options)
+    with closing(data.train_dataloader()) as loader:
+        return [(one.keys, one.batch, one.skips) for one in loader]

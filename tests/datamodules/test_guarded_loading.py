@@ -1,0 +1,191 @@
+"""Training goes on past videos that are corrupt, or that hang or crash their decoder."""
+
+import gc
+import io
+import os
+import shutil
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.loopback import serving
+from datamodules import ShardSet, prepare
+from datamodules.clip_readers import FrameReader, RowGrid
+from datamodules.errors import VidlangError
+from datamodules.evaluation_data import read_clips
+from datamodules.media.track import VideoTrack
+from datamodules.parcels import unwrap, wrap
+from datamodules.shards.writer import Problem
+from pipeline.training.skips import RecentSkips
+from pipeline.training.state import TrainingError
+from tests.datamodules.faults import crash, hang
+from tests.datamodules.media.clips import encode, numbered_frames
+from tests.datamodules.samples import Plain, drawn_from
+from tests.datamodules.sources import write_table
+from tests.ranks import Case, KillAfter, RecordKeys, launch
+from tests.support import (
+    assert_identical_runs,
+    lines,
+    saved_steps,
+    train_toy,
+    wandb_history,
+    write_feature_shards,
+)
+
+HUNG = "its decoder hung, and was killed after 0.5 s without a frame"
+
+
+def test_a_parcel_keeps_types_shapes_and_shared_tensors():
+    shared = torch.arange(3)
+    tensors = [shared, shared, torch.empty(0, 4), torch.tensor(2.5), torch.eye(3)[:, 1:].T, torch.ones(2).bfloat16()]
+    found, array = unwrap(wrap((tensors, np.arange(5, dtype=np.float16))))
+    torch.testing.assert_close(found, tensors, rtol=0, atol=0)
+    assert found[0] is found[1] and found[0].add_(1)[0] == 1 and array.tolist() == [0, 1, 2, 3, 4]
+
+
+@dataclass
+class Faulty(Plain):
+    faults: dict
+
+    def sample(self, stored, rng):
+        sample = super().sample(stored, rng)
+        return self.faults.get(stored.key, lambda: sample)()
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_hang_or_a_crash_costs_only_its_record(features, remote):
+    first, second = drawn_from(features, 1)[0][0][2], drawn_from(features, 3)[2][0][5]
+    with serving(features, latency=0.01) as server:
+        builder = Faulty({first: hang, second: crash})
+        found = drawn_from(server.url if remote else features, builder=builder, workers=2, decode_deadline=0.5)
+    skips = [skip for _, _, some in found for skip in some]
+    assert {skip.key: skip.reason for skip in skips} == {
+        first: HUNG,
+        second: "its decoder crashed (Segmentation fault)",
+    }
+    assert found == drawn_from(features, known_skips={(skip.position, skip.key): skip.reason for skip in skips})
+
+
+def test_a_process_that_dies_once_costs_no_record(features, tmp_path):
+    class DiesOnce(Plain):
+        def sample(self, stored, rng):
+            if not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            return super().sample(stored, rng)
+
+    assert drawn_from(features, builder=DiesOnce(), workers=1) == drawn_from(features)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"), [(crash, VidlangError, "keeps dying"), (lambda: 1 / 0, RuntimeError, "ZeroDivision")]
+)
+def test_a_failure_that_is_no_records_stops_the_run(features, fault, error, message):
+    class Broken(Plain):
+        def collate(self, groups):
+            fault()
+
+    with pytest.raises(error, match=message):
+        drawn_from(features, builder=Broken(), workers=1)
+
+
+def test_a_loader_process_never_frees_the_garbage_that_it_inherits(features, tmp_path):
+    class Decoder:
+        def __del__(self):
+            (tmp_path / f"freed-by-{os.getpid()}").touch()
+
+    class Collecting(Plain):
+        def collate(self, groups):
+            gc.collect()
+
+    gc.disable()
+    try:
+        garbage = Decoder()
+        garbage.cycle = garbage
+        del garbage
+        drawn_from(features, 1, builder=Collecting(), workers=1)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [f"freed-by-{os.getpid()}"]
+
+
+def hang_on_wide_videos():
+    measure = VideoTrack._measure
+    return lambda track: hang() if track.decoder.width == 40 else measure(track)
+
+
+def hanging_decoder():
+    VideoTrack._measure = hang_on_wide_videos()
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    """Forty videos: two corrupt, and one that `hanging_decoder` hangs on."""
+    folder, names = tmp_path_factory.mktemp("hostile"), [f"v{number:02d}" for number in range(40)]
+    for number, name in enumerate(names):
+        side = 40 if number == 7 else 32
+        (folder / f"{name}.mp4").write_bytes(encode(numbered_frames(4 + number % 5, side, side)))
+    shards = folder / "shards"
+    prepare("table", write_table(folder / "t.csv", names), folder, shards, encoding=None, shard_records=16, workers=0)
+    for number in (3, 30):
+        stored = ShardSet(shards)[number]
+        with open(stored.tar.location, "r+b") as tar:  # noqa: PTH123
+            tar.seek(stored.members["mp4"][0], io.SEEK_SET)
+            tar.write(np.random.default_rng(number).bytes(stored.members["mp4"][1]))
+    return shards
+
+
+def test_evaluation_names_a_video_that_hangs(hostile, monkeypatch):
+    monkeypatch.setattr(VideoTrack, "_measure", hang_on_wide_videos())
+    clips = list(
+        read_clips(ShardSet(hostile), FrameReader(RowGrid(1, 2), 16, 1), range(4, 12), workers=1, deadline=0.5)
+    )
+    assert len(clips) == 8 and [clip for clip in clips if isinstance(clip, Problem)] == [Problem("v07", HUNG)]
+
+
+@pytest.mark.slow
+def test_two_ranks_finish_and_resume_exactly_on_hostile_shards(hostile, tmp_path):
+    whole, parts, seen = tmp_path / "whole", tmp_path / "parts", RecordKeys(tmp_path / "keys")
+    keys = {"trainer.steps": 10, "trainer.workers": 1, "trainer.decode_deadline": 0.5, "checkpoint.every": 3}
+    launch(
+        2,
+        hanging_decoder,
+        Case(hostile, whole, keys, [seen]),
+        Case(hostile, parts, keys, [KillAfter(5, run=parts, saved=3)]),
+        expect=-9,
+    )
+    launch(2, hanging_decoder, Case(hostile, parts, keys))
+    assert_identical_runs(parts, whole)
+    skipped = lines(whole / "skipped.jsonl")
+    assert skipped == lines(parts / "skipped.jsonl") and {line["key"] for line in skipped} == {"v03", "v07", "v30"}
+    assert {line["reason"] for line in skipped if line["key"] == "v07"} == {HUNG}
+    steps = seen.by_step().values()
+    assert [len(step) for step in steps] == [10] * 10 and not {"v03", "v07", "v30"} & {
+        k for step in steps for k in step
+    }
+
+
+def test_too_many_skips_save_and_stop_the_run_and_reach_wandb(tmp_path):
+    spoilt = {f"v{number}" for number in range(0, 20, 2)}
+    shards, run = write_feature_shards(tmp_path / "shards", [20], spoil=spoilt), tmp_path / "run"
+    with pytest.raises(TrainingError, match=r"over trainer\.max_skip_rate 0\.2"):
+        train_toy(shards, run, {"wandb.mode": "offline"})
+    skipped = lines(run / "skipped.jsonl")
+    assert saved_steps(run) == [skipped[-1]["step"]] and skipped[-1]["step"] < 6
+    reported = {row["skipped/key"]: row["skipped/reason"] for row in wandb_history(run) if "skipped/key" in row}
+    assert reported == {line["key"]: line["reason"] for line in skipped}
+    shutil.rmtree(run / "wandb")
+    assert train_toy(shards, run, {"trainer.max_skip_rate": 0.9}).finished
+
+
+def test_a_long_good_past_does_not_hide_new_skips():
+    skips = RecentSkips()
+    for _ in range(10_000):
+        skips.add(1, 10)
+    assert not skips.exceed(0.2)
+    for _ in range(20):
+        skips.add(10, 10)
+    assert skips.exceed(0.2)
