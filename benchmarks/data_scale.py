@@ -38,7 +38,7 @@ class Drawing:
     reader: FrameReader | None = None
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> np.ndarray:
-        start = int(rng.integers(max(1, stored.record.duration - CLIP_SECONDS)))
+        start = int(rng.integers(max(1, int(stored.record.duration) - CLIP_SECONDS)))
         if self.reader is None:
             return stored.features("toy").read(start, start + CLIP_SECONDS)
         return self.reader.read(stored, [(start, start + CLIP_SECONDS)], rng)[0]
@@ -79,8 +79,7 @@ def panning_video(folder: Path, seconds: int, height: int = 256) -> bytes:
     )
     lefts = (1.5 * width * (1 + np.sin(np.arange(seconds * FPS) / 40))).astype(int)
     write_video(folder / "source.mp4", np.stack([picture[:, left : left + width] for left in lefts]), FPS)
-    with (folder / "source.mp4").open("rb") as source:
-        transcode(source, folder / "prepared.mp4", Encoding())
+    transcode(folder / "source.mp4", folder / "prepared.mp4", Encoding())
     return (folder / "prepared.mp4").read_bytes()
 
 
@@ -101,24 +100,28 @@ def empty_cache(gigabytes: float = 10) -> Iterator[None]:
             os.environ.update(before)
 
 
-def _first_batch(folder: Path, share_of_epoch: float) -> tuple[float, float]:
+def _megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def _first_batch(folder: Path, share_of_epoch: float) -> tuple[float, float, float]:
+    imported = _megabytes("VmRSS")
     started, plan = time.perf_counter(), BatchPlan(1920, 30, world_size=64)
     shards = ShardSet(folder)
     shards.require_whole()
     data = VideoTextDataModule(shards, Drawing(), plan, steps=1, first_position=int(share_of_epoch * len(shards)))
     next(iter(data.train_dataloader()))
-    seconds, status = time.perf_counter() - started, Path("/proc/self/status").read_text()
-    return seconds, int(status.partition("VmHWM:")[2].split()[0]) / 1000
+    return time.perf_counter() - started, _megabytes("VmHWM") - imported, imported
 
 
 def planning(scratch: Path) -> dict[str, float]:
-    """From opening the set to rank 0's first pass, in a new process. The memory includes importing torch."""
-    figures = {}
+    """From opening the set to rank 0's first pass, in a new process. The memory is the peak above its imports."""
+    figures: dict[str, float] = {}
     for records, shards in ((2000, 600), (12, 100_000), (100, 100_000)):
         folder = feature_shards(scratch / f"planning-{records}", records, shards)
         for percent in (1, 90):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, megabytes = pool.submit(_first_batch, folder, percent / 100).result()
+                seconds, megabytes, figures["megabytes_of_imports"] = pool.submit(_first_batch, folder, percent / 100).result()
             name = f"planning_{records * shards}_in_{shards}_at_{percent}"
             figures |= {f"{name}_seconds": seconds, f"{name}_megabytes": megabytes}
     return figures
@@ -183,7 +186,7 @@ def shuffle_quality(scratch: Path, records: int = 2000, shards: int = 600, size:
     def distinct(rows: np.ndarray) -> float:
         return float(np.mean([len(set(row)) for row in (rows // records).tolist()]))
 
-    figures = {}
+    figures: dict[str, float] = {}
     for name, numbers in (("ours", ours), ("full", full)):
         figures |= {
             f"shards_a_batch_{name}": distinct(numbers),

@@ -224,7 +224,7 @@ def _open(path: Path) -> Any:
 
 
 def _entry(entries: Any, name: str) -> Any:
-    if isinstance(entries, np.lib.npyio.NpzFile):  # It unpacks an entry at once.
+    if isinstance(entries, np.lib.npyio.NpzFile) and entries.zip:  # It unpacks an entry at once.
         require_size(entries.zip.getinfo(f"{name}.npy").file_size)
     return entries[name]
 

@@ -185,6 +185,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parents_end: Connec
     with suppress(EOFError, ConnectionError):
         while True:
             item = pipe.recv()
+            outcome: tuple[Any, Exception | None]
             try:
                 outcome = function(item), None
             except Exception as error:

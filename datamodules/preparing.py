@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from datamodules.errors import BadSample, UserError
 from datamodules.exclusion import Exclusion
@@ -76,7 +77,7 @@ def prepare(
                 for result in results:
                     yield Problem(result.item.record.video_id, result.reason) if isinstance(result, Lost) else result
 
-        settings = {
+        settings: dict[str, Any] = {
             "format": format,
             "split": split,
             "shard_records": shard_records,
@@ -127,7 +128,7 @@ class _Plan:
     def sources(self, names: list[str]) -> Iterator[Source]:
         """Those of the named shards, in order."""
         wanted = set(names)
-        kept = itertools.chain(itertools.filterfalse(self._is_excluded, self._read()), itertools.repeat(None))
+        kept = itertools.chain((one for one in self._read() if not self._is_excluded(one)), itertools.repeat(None))
         marked = zip(self._marks, kept, strict=False)
         for name, count in self.counts.items():
             for mark, source in itertools.islice(marked, count):

@@ -83,7 +83,8 @@ def run_extract(options: Any) -> None:
 
     keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames", "workers", "device"]
     keys += ["verbs", "annotations", "format", "videos", "from_stream", "decode_deadline"]
-    settings = {key: options[key] for key in keys} | share_of(options.rank, options.world_size, os.environ)
+    settings: dict[str, Any] = {key: options[key] for key in keys}
+    settings |= share_of(options.rank, options.world_size, os.environ)
     _print_written(extract(options.shards, options.backbone, options.out, **settings), options.out)
 
 

@@ -45,8 +45,6 @@ def open_folder(store: Store, names: list[str] | None = None) -> ShardFolder:
         content = store.read_file(MANIFEST_NAME)
     except FileNotFoundError:
         content = None
-    except ImportError as error:
-        raise UserError(f"cannot open {store.location}: {error}") from error
     if content is not None and (b'"vidlang-shards"' in content or not _lacks_indexes(store, names)):
         manifest = Manifest.parse(content, store.locate(MANIFEST_NAME))
         return ShardFolder(store, manifest, hashlib.sha256(content).hexdigest())

@@ -54,7 +54,7 @@ class ForeignRecord(StoredRecord):
         fields = {name.lower(): value for name, value in fields.items()} if isinstance(fields, dict) else {}
         if fields.keys() >= {"video_id", "duration", "captions", "labels"}:  # A prepared tar without its manifest.
             return replace(Record.from_json(self.read(*self.members["json"])), video_id=video_id)
-        found = next((fields[name] for name in _CAPTION_FIELDS if fields.get(name)), [])
+        found: Any = next((fields[name] for name in _CAPTION_FIELDS if fields.get(name)), [])
         texts = found if isinstance(found, list) else [found]
         if not all(isinstance(text, str) for text in texts):
             raise BadSample("the captions in its JSON member are neither a text nor a list of texts")

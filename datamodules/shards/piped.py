@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +31,7 @@ _MESSAGE_BYTES = 300
 _prefetching: set[str] = set()
 
 
-def output_of(location: str, timeout: float) -> Iterator[bytes]:
+def output_of(location: str, timeout: float) -> Generator[bytes, None, None]:
     """Raises OSError if the command fails, or prints nothing for `timeout` seconds."""
     command = ["bash", "-o", "pipefail", "-c", location.removeprefix(PREFIX)]
     with (

@@ -50,7 +50,7 @@ def scan(read: storage.Read, size: int, location: str) -> Scan:
         # WebDataset's key ends at the first dot, and other tars have dots in their ids. The nearer name wins.
         folder, name = posixpath.split(stem)
         owner = stem if any(e in members for e in _TEXT_EXTENSIONS) else posixpath.join(folder, name.partition(".")[0])
-        beside = by_stem.get(owner, {})
+        beside: dict[str, list[tuple[int, int]]] = by_stem.get(owner, {})
         if owner != stem and any(e in _VIDEO_EXTENSIONS for e in beside):
             if media[0] in PICTURE_EXTENSIONS:
                 used.add(stem)  # A video's thumbnail.
