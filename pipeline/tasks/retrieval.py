@@ -18,6 +18,7 @@ from datamodules.evaluation_data import LabelledClip, read_clips
 from datamodules.loading import DEADLINE_SECONDS, to_device
 from datamodules.progress import with_progress
 from datamodules.shards.shardset import ShardSet
+from datamodules.shards.stored import StoredRecord
 from datamodules.shards.writer import Problem
 from pipeline.devices import autocast, pick_device, pick_precision
 from pipeline.exporting import load
@@ -117,7 +118,7 @@ class RetrievalSet:
         queries = {}
         for number, stored in enumerate(self.shards):
             with suppress(BadSample):  # Reading its clips names it.
-                clips = [captions[: self.paired_captions] for captions in distinct_clips(stored.record).values()]
+                clips = [captions[: self.paired_captions] for captions in _captions_by_clip(stored)]
                 queries[number] = [[self.tokenizer.sentence(text, self.max_tokens) for text in one] for one in clips]
         return queries
 
@@ -128,6 +129,13 @@ class RetrievalSet:
         with autocast(device, pick_precision("auto", device)):
             scores = network.score_pairs(texts, [clip.video for clip in clips])
         return _Scored(scores.float().cpu(), [clip.record for clip in clips])
+
+
+def _captions_by_clip(stored: StoredRecord) -> list[list[str]]:
+    """Untimed captions need no duration, which in another program's tar only an unguarded decoder could tell."""
+    if all(caption.start is None for caption in stored.captions):
+        return [[caption.text for caption in stored.captions]]
+    return list(distinct_clips(stored.record).values())
 
 
 def _rank_pairs(

@@ -1,5 +1,6 @@
 # ActBERT at toy size: trains on any video-caption shards on a CPU and downloads nothing. Its regions are patches of
-# colour and its action labels are verbs of the captions, both derived as it trains.
+# colour and its action labels are verbs of the captions, both derived as it trains. Without stored features it reads
+# simple colour statistics.
 architecture: actbert
 model:
   width: 64
@@ -16,15 +17,16 @@ model:
   tangled_blocks: 1
   text_positions: 48
   action_classes: 32
+  initial_std: 0.125  # BERT's 0.02 suits a width of 768. Here its attention would start too flat to learn a match.
   dropout: 0
-video: {backbone: tiny, train_backbone: true, size: 32, window: 2, rate: 1, max_frames: 5, long_clips: spread}
+video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 5, long_clips: spread}
 data: {regions: tiny, actions: tiny, max_regions: 6, max_tokens: 32}
 stages:
   pretraining:
-    steps: 600
+    steps: 900
     global_batch_size: 32
     group_size: 8
     groups_per_pass: 4
-    learning_rate: 0.002
+    learning_rate: 0.001
     objectives: {mlm: 1, mam: 1, mom: 1, match: 1}
 trainer: {workers: 1, validate_every: 200}

@@ -9,7 +9,7 @@ model:
   video_layers: 1
   cross_layers: 1
   text_positions: 48
-  initial_std: 0.125  # BERT's 0.02 suits a width of 768. At 64 its attention starts too flat to learn a match.
+  initial_std: 0.125  # BERT's 0.02 suits a width of 768. Here its attention would start too flat to learn a match.
   dropout: 0
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
 data: {max_tokens: 32, min_clip_seconds: 6}

@@ -11,16 +11,17 @@ model:
   grid_rows: 16
   grid_columns: 16
   cnn: tiny
+  initial_std: 0.2  # BERT's 0.02 suits a width of 768. Here its attention would start too flat to learn a match.
   dropout: 0
 video: {size: 32, window: 2, rate: 1, max_frames: 3}
 data: {captions_per_video: 4, max_tokens: 32}
 optimizer: {beta2: 0.98, weight_decay: 0.001}
 stages:
   pretrain:
-    steps: 800
+    steps: 1500
     global_batch_size: 16
     group_size: 4
     groups_per_pass: 4
-    learning_rate: 0.002
+    learning_rate: 0.001
     objectives: {mlm: 1, match: 1}
 trainer: {workers: 1, validate_every: 200}

@@ -10,7 +10,7 @@ model:
   tree_levels: 3
   tree_branches: 6
   fit_rows: 4000
-  initial_std: 0.125  # BERT's 0.02 suits a width of 768. At 64 its attention starts too flat to learn a match.
+  initial_std: 0.125  # BERT's 0.02 suits a width of 768. Here its attention would start too flat to learn a match.
   dropout: 0
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
 data: {max_tokens: 32, max_stride: 1}
