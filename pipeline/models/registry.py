@@ -32,6 +32,8 @@ ENTRY_POINTS = "vidlang.architectures"
 def find_architecture(name: Any) -> type[PretrainingModule]:
     if isinstance(name, str) and name in ARCHITECTURES:
         return getattr(importlib.import_module(f"pipeline.models.{name}.module"), ARCHITECTURES[name])
+    if name is None:
+        raise UserError(f"the recipe names no architecture; give one of {', '.join(ARCHITECTURES)}")
     return _installed(str(name))
 
 

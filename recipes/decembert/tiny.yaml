@@ -1,5 +1,5 @@
 # DeCEMBERT at toy size: trains on any video-caption shards on a CPU and downloads nothing. Its dense captions name
-# patches of colour, and are derived as it trains.
+# patches of colour, and are derived as it trains. Without stored features it reads simple colour statistics.
 architecture: decembert
 model:
   width: 64
@@ -10,15 +10,16 @@ model:
   text_positions: 128
   video_positions: 64
   attention_normalisation: sum
+  initial_std: 0.15  # BERT's 0.02 suits a width of 768. Here its attention would start too flat to learn a match.
   dropout: 0
-video: {backbone: tiny, train_backbone: true, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
-data: {dense_captions: tiny, dense_captions_per_frame: 3, dense_tokens: 24, max_window: 4, max_tokens: 32}
+video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
+data: {dense_captions: tiny, dense_captions_per_frame: 3, dense_tokens: 12, max_window: 4, max_tokens: 32}
 stages:
   pretraining:
-    steps: 600
-    global_batch_size: 32
+    steps: 1800
+    global_batch_size: 16
     group_size: 8
-    groups_per_pass: 4
-    learning_rate: 0.002
-    objectives: {mlm: 1, match: 1, constrained_attention: 0.1}
+    groups_per_pass: 2
+    learning_rate: 0.0007
+    objectives: {mlm: 0.3, match: 1, constrained_attention: 0.03}
 trainer: {workers: 1, validate_every: 200}
