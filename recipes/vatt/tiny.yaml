@@ -30,7 +30,7 @@ video: {size: 32, window: 4, rate: 1, random_crop: true, max_frames: 4, long_cli
 data: {captions_per_clip: 2, sample_rate: 4000, colour_rate: 0}
 stages:
   contrast:
-    steps: 250
+    steps: 450
     global_batch_size: 32
     group_size: 8
     groups_per_pass: 4
