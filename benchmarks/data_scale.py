@@ -121,7 +121,9 @@ def planning(scratch: Path) -> dict[str, float]:
         folder = feature_shards(scratch / f"planning-{records}", records, shards)
         for percent in (1, 90):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, megabytes, figures["megabytes_of_imports"] = pool.submit(_first_batch, folder, percent / 100).result()
+                seconds, megabytes, figures["megabytes_of_imports"] = pool.submit(
+                    _first_batch, folder, percent / 100
+                ).result()
             name = f"planning_{records * shards}_in_{shards}_at_{percent}"
             figures |= {f"{name}_seconds": seconds, f"{name}_megabytes": megabytes}
     return figures
