@@ -18,8 +18,8 @@ stages:
   pretraining:
     steps: 1800
     global_batch_size: 16
-    group_size: 8
-    groups_per_pass: 2
+    group_size: 4
+    groups_per_pass: 4
     learning_rate: 0.0007
     objectives: {mlm: 0.3, match: 1, constrained_attention: 0.03}
 trainer: {workers: 1, validate_every: 200}

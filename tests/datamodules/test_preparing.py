@@ -90,10 +90,10 @@ def test_for_a_recipe_serves_it_and_coarser_shards_warn(mixed, tmp_path, capfd):
 def test_check_names_each_bad_key(videos, tmp_path):
     folder = shutil.copytree(videos, tmp_path / "shards")
     shards = ShardSet(folder)
-    with open(shards[2].shard, "r+b") as tar:  # noqa: PTH123
+    with open(shards[2].tar.location, "r+b") as tar:  # noqa: PTH123
         tar.seek(shards[2].members["mp4"][0])
         tar.write(bytes(600))
-    os.truncate(shards[19].shard, shards[19].members["mp4"][0] + 100)
+    os.truncate(shards[19].tar.location, shards[19].members["mp4"][0] + 100)
     (folder / "shard-000002.tar").unlink()
     report = check(folder, workers=2)
     reasons = {problem.key: problem.reason for problem in report.bad}

@@ -40,7 +40,7 @@ def test_overrides_are_read_as_their_keys_types():
         ("model.dropuot", "0", "unknown recipe key model.dropuot; did you mean model.dropout"),
         ("modle.dropout", "0", "unknown recipe key modle; did you mean model"),
         ("stages.third.steps", "1", "unknown stage stages.third"),
-        ("stages.joint.objectives.fom", "1", "unknown objective"),
+        ("stages.joint.objectives.colouring", "1", "unknown objective"),
         ("stages.joint.data.bag", "1", "stages.joint.data.bag"),
         ("stages.joint.global_negatives", "[mlm]", "unknown contrastive objective mlm"),
         ("model.width", "wide", "model.width is 'wide'; it must be int"),

@@ -110,7 +110,7 @@ def test_sound_files_are_stored_as_they_are_and_read_as_sound(tmp_path, encoding
         assert stored.record.duration == pytest.approx(2, abs=0.07)
         assert np.corrcoef(read_audio(stored.video_file(), 1, 1.5, RATE), tone[: RATE // 2])[0, 1] > 0.95
     assert shards.video is None and check(tmp_path / "out", workers=0).videos == 5
-    with open(shards[0].shard, "r+b") as tar:  # noqa: PTH123
+    with open(shards[0].tar.location, "r+b") as tar:  # noqa: PTH123
         tar.seek(shards[0].members["wav"][0])
         tar.write(bytes(44))
     assert [problem.key for problem in check(tmp_path / "out", workers=0).bad] == ["a"]

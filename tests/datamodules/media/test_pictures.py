@@ -99,7 +99,7 @@ def test_prepare_stores_pictures_beside_videos_and_refuses_either_named_as_the_o
     assert clip.shape == (1, 2, 16, 16, 3)
     assert (check(tmp_path / "out", workers=0).videos, check(tmp_path / "out", workers=0).bad) == (4, [])
 
-    with open(stored["large"].shard, "r+b") as tar:  # noqa: PTH123
+    with open(stored["large"].tar.location, "r+b") as tar:  # noqa: PTH123
         tar.seek(sum(stored["large"].members["jpg"]) - 200)
         tar.write(bytes(200))
     assert [problem.key for problem in check(tmp_path / "out", workers=0).bad] == ["large"]

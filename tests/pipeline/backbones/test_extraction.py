@@ -49,7 +49,7 @@ def test_features_do_not_depend_on_batches_or_workers(videos, tmp_path):
 def test_a_video_that_fails_is_left_out_and_named(videos, tmp_path):
     source = shutil.copytree(videos, tmp_path / "videos")
     victim = ShardSet(source)[4]
-    with open(victim.shard, "r+b") as tar:  # noqa: PTH123
+    with open(victim.tar.location, "r+b") as tar:  # noqa: PTH123
         tar.seek(victim.members["mp4"][0])
         tar.write(bytes(victim.members["mp4"][1]))
     report = pipeline.extract(source, "tiny", tmp_path / "features", **TINY)

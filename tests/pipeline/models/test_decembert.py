@@ -21,7 +21,7 @@ OBJECTIVES = DeCEMBERTModule.objectives
 
 
 def sharp_bench(shards, overrides=None):
-    bench = Bench.new("decembert", shards, overrides)
+    bench = Bench.new("decembert", shards, {"model.initial_std": 0.02} | (overrides or {}))
     for name, weight in bench.saved.weights.items():  # Fresh weights attend almost evenly, which hides a wrong block.
         weight *= 10 if name.endswith(("query.weight", "key_value.weight")) or name.startswith("match_head") else 1
     return bench
