@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from datamodules.errors import BadSample, UserError
+from datamodules.heartbeat import waiting_for_storage
 from datamodules.media.selection import has_timed_packets
 from datamodules.media.source import Source
 from datamodules.media.track import VideoTrack
@@ -34,7 +35,8 @@ class DecordVideo(Video):
 
     def _pictures(self, times: list[float], width: int, height: int) -> Iterable[np.ndarray]:
         try:
-            import decord
+            with waiting_for_storage():
+                import decord
         except ImportError as error:
             raise UserError("decord is not installed; install it or use the pyav decoder") from error
 

@@ -95,7 +95,8 @@ class Source:
             self.raise_failure()
 
     def open_container(self) -> InputContainer:
-        import av
+        with waiting_for_storage():  # A loader process's first import can be slow, which is no fault of this video.
+            import av
 
         if not self.size:
             raise BadSample("the file is empty")

@@ -1,9 +1,11 @@
 """Training goes on past videos that are corrupt, or that hang or crash their decoder."""
 
+import builtins
 import gc
 import io
 import os
 import shutil
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +36,8 @@ from tests.support import (
     write_feature_shards,
 )
 
-HUNG = "its decoder hung, and was killed after 0.5 s without a frame"
+DEADLINE = 2  # Far above any pause of a sound record on a busy machine.
+HUNG = "its decoder hung, and was killed after 2 s without a frame"
 
 
 def test_a_parcel_keeps_types_shapes_and_shared_tensors():
@@ -59,7 +62,7 @@ def test_a_hang_or_a_crash_costs_only_its_record(features, remote):
     first, second = drawn_from(features, 1)[0][0][2], drawn_from(features, 3)[2][0][5]
     with serving(features, latency=0.01) as server:
         builder = Faulty({first: hang, second: crash})
-        found = drawn_from(server.url if remote else features, builder=builder, workers=2, decode_deadline=0.5)
+        found = drawn_from(server.url if remote else features, builder=builder, workers=2, decode_deadline=DEADLINE)
     skips = [skip for _, _, some in found for skip in some]
     assert {skip.key: skip.reason for skip in skips} == {
         first: HUNG,
@@ -141,15 +144,29 @@ def hostile(tmp_path_factory):
 def test_evaluation_names_a_video_that_hangs(hostile, monkeypatch):
     monkeypatch.setattr(VideoTrack, "_measure", hang_on_wide_videos())
     clips = list(
-        read_clips(ShardSet(hostile), FrameReader(RowGrid(1, 2), 16, 1), range(4, 12), workers=1, deadline=0.5)
+        read_clips(ShardSet(hostile), FrameReader(RowGrid(1, 2), 16, 1), range(4, 12), workers=1, deadline=DEADLINE)
     )
     assert len(clips) == 8 and [clip for clip in clips if isinstance(clip, Problem)] == [Problem("v07", HUNG)]
+
+
+def test_a_slow_import_of_the_decoder_costs_no_record(hostile, monkeypatch):
+    usual, imported = builtins.__import__, []
+
+    def slow_at_first(name, *arguments, **options):
+        if name == "av" and not imported:
+            imported.append(name)
+            time.sleep(1.5 * DEADLINE)
+        return usual(name, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "__import__", slow_at_first)
+    (clip,) = read_clips(ShardSet(hostile), FrameReader(RowGrid(1, 2), 16, 1), [0], workers=1, deadline=DEADLINE)
+    assert not isinstance(clip, Problem)
 
 
 @pytest.mark.slow
 def test_two_ranks_finish_and_resume_exactly_on_hostile_shards(hostile, tmp_path):
     whole, parts, seen = tmp_path / "whole", tmp_path / "parts", RecordKeys(tmp_path / "keys")
-    keys = {"trainer.steps": 10, "trainer.workers": 1, "trainer.decode_deadline": 0.5, "checkpoint.every": 3}
+    keys = {"trainer.steps": 10, "trainer.workers": 1, "trainer.decode_deadline": DEADLINE, "checkpoint.every": 3}
     launch(
         2,
         hanging_decoder,
