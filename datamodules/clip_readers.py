@@ -1,6 +1,6 @@
-"""Reading the video side of clips, as stored features or as frames for a backbone.
+"""Reading the video side of clips, as stored features or as frames for a backbone, or their sound.
 
-Both readers use one grid: row i stands for the seconds from i / rate to (i + 1) / rate. `extract` stores that grid,
+All readers use one grid: row i stands for the seconds from i / rate to (i + 1) / rate. `extract` stores that grid,
 so a backbone run on the fly sees the very frames that the stored rows were made from.
 """
 
@@ -10,7 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from datamodules.media import DEFAULT_DECODER, open_video
+from datamodules.errors import BadSample
+from datamodules.media import DEFAULT_DECODER, open_video, read_audio
 from datamodules.shards.stored import FeatureRows, StoredRecord
 
 Span = tuple[float, float]
@@ -94,3 +95,22 @@ class FrameReader:
         with open_video(stored.video_file(), self.decoder) as video:
             frames = video.frames_at(frame_times(rows, self.grid.rate, self.window), self.size, crop)
         return frames.reshape(len(rows), self.window, self.size, self.size, 3)
+
+
+@dataclass(frozen=True)
+class SoundReader:
+    """Gives mono fp32 `(rows, samples)`."""
+
+    grid: RowGrid
+    sample_rate: int
+
+    def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
+        return [self._read(stored, self.grid.rows(span, stored.record.duration)) for span in spans]
+
+    def _read(self, stored: StoredRecord, rows: np.ndarray) -> np.ndarray:
+        samples, count = round(self.sample_rate / self.grid.rate), int(rows[-1] - rows[0]) + 1
+        start = float(rows[0] / self.grid.rate)
+        waveform = read_audio(stored.video_file(), start, start + count * samples / self.sample_rate, self.sample_rate)
+        if waveform is None:
+            raise BadSample("it has no sound")
+        return waveform.reshape(count, samples)[rows - rows[0]]

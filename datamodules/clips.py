@@ -1,12 +1,16 @@
 """Cutting a record into clips by its captions' times."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from datamodules.errors import BadSample
 from datamodules.record import Caption, Record
+
+_TELLING_WORDS = 4
+"""A line this long that lies inside a caption gives it away."""
 
 
 class Clip(NamedTuple):
@@ -78,3 +82,19 @@ def distinct_clips(record: Record) -> dict[tuple[float, float], list[str]]:
         start, end, text = clip_of(caption, record.duration)
         spans.setdefault((start, end), []).append(text)
     return spans
+
+
+def without_captions(lines: Iterable[Caption], record: Record) -> list[Caption]:
+    """The lines that neither are, hold nor quote a caption of the record, whatever their case and punctuation."""
+    captions = {_spaced_words(caption.text) for caption in record.captions} - {" "}
+
+    def gives_away(line: str) -> bool:
+        is_telling = line.count(" ") > _TELLING_WORDS
+        return any(caption in line or (is_telling and line in caption) for caption in captions)
+
+    return [line for line in lines if not gives_away(_spaced_words(line.text))]
+
+
+def _spaced_words(text: str) -> str:
+    """With a space at each end. A Chinese or Japanese character counts as a word."""
+    return " ".join(["", *re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text.casefold()), ""])

@@ -1,9 +1,10 @@
 """Every clip of a set once, in stored order and without augmentation."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from datamodules.errors import BadSample
 from datamodules.heartbeat import suspected
 from datamodules.loading import DEADLINE_SECONDS, Item, load_in_order
 from datamodules.shards.shardset import ShardSet
+from datamodules.shards.stored import StoredRecord
 from datamodules.shards.writer import Problem
+
+T = TypeVar("T")
 
 _RECORDS_PER_ITEM = 4
 _RECORDS_IN_FLIGHT = 8  # Fewer than in training, as each holds all of its clips.
@@ -27,6 +31,20 @@ class LabelledClip:
     captions: list[str]
 
 
+def read_records(
+    shards: ShardSet,
+    read: Callable[[int, StoredRecord], Sequence[T]],
+    records: Sequence[int],
+    workers: int = 0,
+    deadline: float = DEADLINE_SECONDS,
+) -> Generator[T | Problem, None, None]:
+    """All that `read` gives for each of these records and its number, or a Problem if it raises BadSample."""
+    reading, in_flight = _Reading(shards, read, records), _RECORDS_IN_FLIGHT * shards.is_remote
+    with closing(load_in_order(reading, workers, deadline=deadline, in_flight=in_flight)) as items:
+        for item in items:
+            yield from item
+
+
 def read_clips(
     shards: ShardSet,
     reader: ClipReader,
@@ -35,22 +53,23 @@ def read_clips(
     deadline: float = DEADLINE_SECONDS,
     whole_videos: bool = False,
 ) -> Generator[LabelledClip | Problem, None, None]:
-    """The clips of these records, and a Problem in place of each record that cannot be read.
+    """The captioned clips of these records. With `whole_videos`, each record is one clip without captions."""
 
-    With `whole_videos`, each record is one clip without captions.
-    """
-    clips, in_flight = _Clips(shards, reader, records, whole_videos), _RECORDS_IN_FLIGHT * shards.is_remote
-    with closing(load_in_order(clips, workers, deadline=deadline, in_flight=in_flight)) as items:
-        for item in items:
-            yield from item
+    def read(number: int, stored: StoredRecord) -> list[LabelledClip]:
+        spans = {(0.0, stored.record.duration): []} if whole_videos else distinct_clips(stored.record)
+        if not spans:
+            raise BadSample("it has no captions")
+        videos = reader.read(stored, list(spans), None)
+        return [LabelledClip(number, video, texts) for video, texts in zip(videos, spans.values(), strict=True)]
+
+    return read_records(shards, read, records, workers, deadline)
 
 
 @dataclass
-class _Clips:
+class _Reading:
     shards: ShardSet
-    reader: ClipReader
+    read: Callable[[int, StoredRecord], Sequence[Any]]
     records: Sequence[int]
-    whole_videos: bool
 
     def __len__(self) -> int:
         return -(-len(self.records) // _RECORDS_PER_ITEM)
@@ -58,16 +77,12 @@ class _Clips:
     def __getitem__(self, item: int) -> Item:
         numbers = self.records[item * _RECORDS_PER_ITEM : (item + 1) * _RECORDS_PER_ITEM]
         parts = [partial(self._read, number) for number in numbers]
-        return Item(parts, lambda records: [clip for clips in records for clip in clips])
+        return Item(parts, lambda records: [one for some in records for one in some])
 
-    def _read(self, number: int) -> Sequence[LabelledClip | Problem]:
+    def _read(self, number: int) -> Sequence[Any]:
         stored = self.shards[number]
         try:
             with suspected(1 + number):
-                spans = {(0.0, stored.record.duration): []} if self.whole_videos else distinct_clips(stored.record)
-                if not spans:
-                    raise BadSample("it has no captions")
-                videos = self.reader.read(stored, list(spans), None)
+                return self.read(number, stored)
         except BadSample as error:
             return [Problem(stored.key, str(error))]
-        return [LabelledClip(number, video, texts) for video, texts in zip(videos, spans.values(), strict=True)]

@@ -10,6 +10,7 @@ from jsonargparse.typing import NonNegativeInt, PositiveInt
 
 from datamodules.formats import FORMATS
 from launch import exit_codes
+from pipeline.tasks.registry import TASKS
 
 RECIPE_FLAGS = {
     "steps": ("trainer.steps", "length of the whole run, which the stages share in the recipe's proportions"),
@@ -21,6 +22,7 @@ RECIPE_FLAGS = {
 """Short spellings of recipe keys."""
 
 _SHARDS = "a folder of tars, a brace pattern, a URL or pipe:COMMAND; or several by weight, as in '3*a::1*b'"
+_VIDEOS = "video files or folders of them, or one folder of shards"
 _RECIPE = "a shipped name such as univl/tiny, or a YAML file"
 _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --model.dropout 0."
 
@@ -136,7 +138,9 @@ def _train(parser: ArgumentParser) -> None:
     parser.add_argument("recipe", help=_RECIPE)
     parser.add_argument("--shards", help=f"required: {_SHARDS}")
     parser.add_argument("--out", help="required: the run folder. The same command on the same folder continues the run")
-    parser.add_argument("--val_shards", help="shards to score retrieval on during training")
+    parser.add_argument(
+        "--val_shards", help="shards on which to score retrieval, or the recipe's task, during training"
+    )
     parser.add_argument("--init", help="a run, checkpoint or export whose weights a new run starts from")
     parser.add_argument("--devices", type=PositiveInt, help="ranks on each host (every GPU, or one CPU process)")
     for flag, (key, description) in RECIPE_FLAGS.items():
@@ -163,16 +167,38 @@ def _launch(parser: ArgumentParser) -> None:
 
 
 def _evaluate(parser: ArgumentParser) -> None:
-    parser.add_argument("task", choices=["retrieval"])
-    parser.add_argument("model", help="a run, a checkpoint or an export")
+    parser.epilog = (
+        "Keys of the task and wandb sections can be set as in --task.method rerank. "
+        "--video.allow_other_extractor true accepts another extractor of the same width."
+    )
+    parser.add_argument("task", choices=list(TASKS))
+    _using(parser)
     parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--out", help="a folder for the result, the predictions and a W&B run")
+    parser.add_argument("--devices", type=PositiveInt, default=1, help="ranks that share the work")
+    parser.add_argument("--batch_size", type=PositiveInt, default=64, help="examples in a pass at most")
+
+
+def _search(parser: ArgumentParser) -> None:
+    _using(parser)
+    parser.add_argument("query", help="what to look for")
+    parser.add_argument("videos", nargs="+", help=_VIDEOS)
+    parser.add_argument("--top", type=PositiveInt, default=10, help="how many videos to list")
+    parser.add_argument("--method", default="auto", choices=["auto", "embeddings", "pairs"], help="how to score")
+
+
+def _caption(parser: ArgumentParser) -> None:
+    parser.epilog = "Keys of the task section can be set as in --task.beams 1."
+    _using(parser)
+    parser.add_argument("videos", nargs="+", help=_VIDEOS)
+
+
+def _using(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help="a run, a checkpoint, an export or its name on the Hugging Face Hub")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--best", action="store_true", help="use a run's best validated checkpoint, not its newest")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
     parser.add_argument("--workers", type=NonNegativeInt, default=1, help="loader processes")
-    parser.add_argument(
-        "--video.allow_other_extractor", type=bool, default=False, help="accept another extractor of the same width"
-    )
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -220,7 +246,9 @@ _COMMANDS = {
     "train": (_train, "Start a run, or continue it"),
     "launch": (_launch, "Submit a run to Slurm"),
     "evaluate": (_evaluate, "Score a run or an export"),
-    "export": (_export, "Write a run's model as safetensors with its config and tokeniser"),
+    "search": (_search, "Find the videos that best match a text"),
+    "caption": (_caption, "Write a caption for each video"),
+    "export": (_export, "Write a run's model as safetensors with its config, tokeniser and model card"),
     "import": (_import, "Convert the authors' checkpoint to an export"),
 }
 

@@ -11,7 +11,7 @@ from datamodules.errors import UserError, VidlangError
 from launch import commands, exit_codes
 from launch.arguments import build_parser
 
-_TAKES_RECIPE_KEYS = ("train", "launch", "fetch", "vocabulary", "preview")
+_TAKES_RECIPE_KEYS = ("train", "launch", "fetch", "vocabulary", "preview", "evaluate", "caption")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

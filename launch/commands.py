@@ -15,7 +15,6 @@ from launch.sharing import share_of
 if TYPE_CHECKING:
     from datamodules.feature_files import Features
     from datamodules.shards.job import WriteReport
-    from pipeline.tasks.retrieval import RetrievalResult
 
 log = logging.getLogger("vidlang")
 
@@ -161,30 +160,22 @@ def run_launch(options: Any) -> None:
     launch_command(options)
 
 
-def run_evaluate(options: Any) -> None:
-    from pipeline.tasks.retrieval import evaluate_retrieval
+def run_evaluate(options: Any) -> int:
+    from launch.using import evaluate_command
 
-    result = evaluate_retrieval(
-        options.model,
-        options.shards,
-        best=options.best,
-        device=options.device,
-        workers=options.workers,
-        allow_other_extractor=options.video.allow_other_extractor,
-    )
-    for problem in result.unreadable:
-        log.warning(f"could not score {problem.key}: {problem.reason}")
-    print(json.dumps(result.to_dict()) if options.json else retrieval_table(result))
+    return evaluate_command(options)
 
 
-def retrieval_table(result: RetrievalResult) -> str:
-    unreadable = f" ({len(result.unreadable)} unreadable videos left out)" if result.unreadable else ""
-    rows = [
-        f"{label:8}" + "".join(f"{value:8.1f}" for value in scores.values())
-        for label, scores in (("model", result.scores), ("chance", result.chance))
-    ]
-    title = f"Text-to-video retrieval: {result.queries} captions over {result.clips} clips{unreadable}"
-    return "\n".join([title, " " * 8 + "".join(f"{name:>8}" for name in result.scores), *rows])
+def run_search(options: Any) -> None:
+    from launch.using import search_command
+
+    search_command(options)
+
+
+def run_caption(options: Any) -> None:
+    from launch.using import caption_command
+
+    caption_command(options)
 
 
 def run_export(options: Any) -> None:
@@ -214,9 +205,10 @@ def run_import(options: Any) -> None:
 def run_demo(options: Any) -> int:
     from launch import exit_codes
     from launch.demo import demo
+    from launch.using import result_table
 
     result = demo(options.model, Path(options.out), options.steps)
     if result is None:
         return exit_codes.STOPPED
-    print(retrieval_table(result))
+    print(result_table(result))
     return 0

@@ -10,7 +10,7 @@ from datamodules.shards.manifest import MANIFEST_NAME
 from launch.demo_clips import FPS, SIZE, shuffled_scenes, write_clips
 from pipeline.config.parsing import require_known
 from pipeline.models.registry import ARCHITECTURES
-from pipeline.tasks.retrieval import RetrievalResult, evaluate_retrieval
+from pipeline.tasks.evaluation import Result, evaluate_retrieval
 from pipeline.training.job import train
 
 log = logging.getLogger("vidlang")
@@ -18,7 +18,7 @@ log = logging.getLogger("vidlang")
 HELD_OUT = 100
 
 
-def demo(architecture: str, out: Path, steps: int | None = None) -> RetrievalResult | None:
+def demo(architecture: str, out: Path, steps: int | None = None) -> Result | None:
     """Retrieval on held-out clips, or None if a signal stopped training. Run again, it goes on where it was."""
     require_known([architecture], ARCHITECTURES, "", "architecture")
     training, held_out = demo_shards(out)

@@ -55,9 +55,9 @@ def overrides_of(options: Any) -> dict[str, str]:
 
 
 def recipe_of(options: Any) -> Recipe:
-    from pipeline.config.recipe import load_recipe
+    from pipeline.training.starting import recipe_for
 
-    return load_recipe(options.recipe, overrides_of(options))
+    return recipe_for(options.recipe, overrides_of(options), options.init, options.out)
 
 
 def job_of(options: Any) -> Job:

@@ -47,6 +47,12 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, half, enabled=precision != "fp32", cache_enabled=False)
 
 
+@contextmanager
+def inferring(device: torch.device) -> Iterator[None]:
+    with torch.no_grad(), autocast(device, pick_precision("auto", device)):
+        yield
+
+
 @cache
 def peak_flops(device: torch.device, precision: Precision) -> float:
     """The maker's figure for a GPU that Lightning lists, and otherwise the rate of a large matrix product."""

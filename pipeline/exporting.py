@@ -1,14 +1,18 @@
-"""Exports: `model.safetensors`, `config.json` and `tokenizer.json`. Also finding the model that a path names."""
+"""Exports, in the Hugging Face Hub's layout. Also finding the model that a path names."""
 
 import json
 import os
+import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
 
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, parse_versioned, publish, published
 from datamodules.shards import storage
+from pipeline.model_card import model_card
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.checkpoint_store import STATE_NAME, Checkpoint, CheckpointStore
@@ -17,13 +21,35 @@ from pipeline.weights import read_foreign_weights
 
 FORMAT_VERSION = 1
 WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME = "model.safetensors", "config.json", "tokenizer.json"
+CARD_NAME = "README.md"
+_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
-def load(path: str | os.PathLike[str], *, best: bool = False) -> SavedModel:
-    """The model in an export, in one checkpoint, or in a run: its newest whole checkpoint, or its best."""
+@dataclass(frozen=True)
+class Export:
+    location: str
+
+    def spec(self) -> ModelSpec:
+        config = Path(self.location) / CONFIG_NAME
+        if not config.is_file():
+            raise UserError(
+                f"{self.location} has weights but no {CONFIG_NAME}; copy the whole export, or use `vidlang import`"
+            )
+        return ModelSpec.from_dict(parse_versioned(config.read_bytes(), str(config), "vidlang-export", FORMAT_VERSION))
+
+    def model(self) -> SavedModel:
+        spec, tokenizer = self.spec(), Path(self.location) / TOKENIZER_NAME
+        text = TextTokenizer(tokenizer.read_text("utf-8")) if tokenizer.is_file() else None
+        return SavedModel(spec, read_foreign_weights(Path(self.location) / WEIGHTS_NAME), text)
+
+
+def find_model(path: str | os.PathLike[str], *, best: bool = False) -> Export | Checkpoint:
+    """An export, a Hub repository, one checkpoint, or a run: its newest whole checkpoint, or its best."""
+    if isinstance(path, str) and re.fullmatch(_HUB_ID, path) and not Path(path).parent.exists():
+        return Export(_downloaded(path))
     location = storage.absolute(os.fspath(path))
     if not storage.is_remote(location) and (Path(location) / WEIGHTS_NAME).is_file():
-        return _read_export(Path(location))
+        return Export(location)
     if storage.exists(storage.join(location, STATE_NAME)):
         checkpoint: Checkpoint | None = Checkpoint.open(location).verified()
     else:
@@ -31,16 +57,20 @@ def load(path: str | os.PathLike[str], *, best: bool = False) -> SavedModel:
         checkpoint = store.best() if best else store.newest_whole()
     if checkpoint is None:
         raise UserError(f"{path} is not an export, a checkpoint, or a run that has saved one; check the path")
-    return checkpoint.model()
+    return checkpoint
 
 
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, best: bool = False) -> SavedModel:
-    model = load(run, best=best)
-    write_export(model, Path(out))
+    found, facts = find_model(run, best=best), {}
+    if isinstance(found, Checkpoint):
+        facts = {"steps": found.loop.step, "records in its training set": found.fields["run"]["shards"]["records"]}
+        facts |= {f"validation {name}": value for name, value in found.fields["validation"].items()}
+    model = found.model()
+    write_export(model, Path(out), facts)
     return model
 
 
-def write_export(model: SavedModel, folder: Path) -> None:
+def write_export(model: SavedModel, folder: Path, facts: dict[str, Any] | None = None) -> None:
     if taken := [name for name in (WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME) if (folder / name).exists()]:
         raise UserError(f"{folder} already holds {taken[0]}; choose another --out, or delete it first")
     make_writable_folder(folder)
@@ -48,14 +78,24 @@ def write_export(model: SavedModel, folder: Path) -> None:
         file.write(save({name: tensor.contiguous() for name, tensor in model.weights.items()}, {"format": "pt"}))
     if model.text is not None:
         publish(folder / TOKENIZER_NAME, model.text.definition)
+    if not (folder / CARD_NAME).exists():
+        publish(folder / CARD_NAME, model_card(model, facts or {}))
     fields = {"format": "vidlang-export", "version": FORMAT_VERSION, **model.spec.to_dict()}
     publish(folder / CONFIG_NAME, json.dumps(fields, indent=1))
 
 
-def _read_export(folder: Path) -> SavedModel:
-    config, tokenizer = folder / CONFIG_NAME, folder / TOKENIZER_NAME
-    if not config.is_file():
-        raise UserError(f"{folder} has weights but no {CONFIG_NAME}; copy the whole export, or use `vidlang import`")
-    spec = ModelSpec.from_dict(parse_versioned(config.read_bytes(), str(config), "vidlang-export", FORMAT_VERSION))
-    text = TextTokenizer(tokenizer.read_text("utf-8")) if tokenizer.is_file() else None
-    return SavedModel(spec, read_foreign_weights(folder / WEIGHTS_NAME), text)
+def _downloaded(repository: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        # The config first, so that another library's model is refused before its weights are fetched.
+        folder = snapshot_download(repository, allow_patterns=[CONFIG_NAME])
+        Export(folder).spec()
+        return snapshot_download(repository, allow_patterns=[WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME])
+    except UserError:
+        raise
+    except Exception as error:  # The client raises its HTTP library's errors beside its own.
+        raise UserError(
+            f"{repository} is no path here, and the Hugging Face Hub did not give it ({type(error).__name__}); "
+            "check the name, the connection and your token"
+        ) from error

@@ -5,16 +5,18 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.errors import UserError
 from datamodules.shards.manifest import Extractor
 from pipeline.backbones import rebuild_backbone
 from pipeline.config.parsing import parse_section
 from pipeline.config.sections import VideoConfig
+from pipeline.config.task import FineTuning
 from pipeline.devices import seeded
 from pipeline.models.base import Network
 from pipeline.models.registry import find_architecture
+from pipeline.tasks.registry import find_task
 from pipeline.tokenizer import TextTokenizer
 from pipeline.weights import load_matching, named_tensors
 
@@ -32,13 +34,19 @@ class ModelSpec:
     """Whether the weights include that extractor's."""
     added: list[str] = field(default_factory=list)
     """The added objectives whose heads the weights include."""
+    task: FineTuning | None = None
 
-    def build(self) -> Network:
+    def build(self, text: TextTokenizer | None = None) -> Network:
         """The network, with random weights."""
         network = find_architecture(self.architecture).network_class(
             self.model, self.vocabulary_size, self.extractor.width
         )
         network.add_heads(self.added)
+        network.tokenizer = text
+        if self.task:
+            task = find_task(self.task.config.name)(self, text, self.task)
+            network.head = nn.ModuleDict(task.new_head(network.eval()))
+            network.train().task = task
         if self.has_backbone:
             network.backbone = rebuild_backbone(self.extractor, load_weights=False)
         return network
@@ -58,6 +66,7 @@ class ModelSpec:
             Extractor(**fields["extractor"]),
             fields["has_backbone"],
             fields.get("added", []),
+            FineTuning.from_dict(fields["task"]) if fields.get("task") else None,
         )
 
 
@@ -82,8 +91,7 @@ class SavedModel:
     def build(self) -> Network:
         """A new network with these weights, in evaluation mode."""
         with seeded(0):
-            network = self.spec.build()
+            network = self.spec.build(self.text)
         if unfilled := load_matching(network, self.weights):
             raise UserError(f"the saved weights lack {unfilled[0]} or hold it in another shape; export them again")
-        network.tokenizer = self.text
         return network.eval()

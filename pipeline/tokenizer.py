@@ -27,6 +27,7 @@ class TextTokenizer:
         self.cls_id = self._id_of("[CLS]", "<s>")
         self.sep_id = self._id_of("[SEP]", "</s>")
         self.mask_id = self._id_of("[MASK]", "<mask>")
+        self.special_ids = {n for n, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return TextTokenizer, (self.definition,)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from datamodules.clip_readers import ClipReader, FeatureReader, FrameReader, RowGrid
+from datamodules.clip_readers import ClipReader, FeatureReader, FrameReader, RowGrid, SoundReader
 from datamodules.errors import UserError
 from datamodules.shards.manifest import NO_WEIGHTS, Extractor
 from datamodules.shards.shardset import ShardSet
@@ -51,7 +51,17 @@ def with_backbone_if_needed(model: SavedModel, shards: ShardSet) -> SavedModel:
     return SavedModel(replace(spec, has_backbone=True), model.weights | weights, model.text)
 
 
+def reading_any(model: SavedModel, shards: ShardSet, allow_other_extractor: bool = False) -> SavedModel:
+    """The model, set to take whichever these shards have: its extractor's features, or video."""
+    video = replace(model.spec.video, features="auto", allow_other_extractor=allow_other_extractor)
+    return with_backbone_if_needed(SavedModel(replace(model.spec, video=video), model.weights, model.text), shards)
+
+
 def open_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
+    if spec.task and spec.task.config.modality == "audio":
+        if not shards.has_sound:
+            raise UserError(f"the model listens, and {shards.location} has no sound; prepare files that have it")
+        return SoundReader(_grid(spec.video, spec.video.rate), spec.data.sample_rate)
     return find_architecture(spec.architecture).clip_reader(spec, shards, _video_reader(spec, shards))
 
 

@@ -91,6 +91,16 @@ class ShardFolder:
         return self.manifest.video or (self.joined.video if self.joined else None)
 
     @property
+    def has_sound(self) -> bool:
+        return bool(
+            self.manifest.sounds or (self.video and self.video.with_audio) or (self.joined and self.joined.has_sound)
+        )
+
+    @property
+    def split(self) -> str | None:
+        return self.manifest.settings.get("split") or (self.joined.split if self.joined else None)
+
+    @property
     def is_remote(self) -> bool:
         return self.store.is_remote or bool(self.joined and self.joined.is_remote)
 

@@ -108,6 +108,15 @@ class ShardSet:
         return min(present, key=lambda s: (s.short_side, s.fps)) if len(present) == len(summaries) else None
 
     @property
+    def has_sound(self) -> bool:
+        return any(folder.has_sound for folder in self.folders.values())
+
+    @property
+    def split(self) -> str | None:
+        """What `prepare` was given as `--split`."""
+        return "+".join(dict.fromkeys(folder.split for folder in self.folders.values() if folder.split)) or None
+
+    @property
     def streams(self) -> dict[str, Extractor]:
         """The streams that every folder has from one extractor, the newest first."""
         first, *others = (folder.streams for folder in self.folders.values())

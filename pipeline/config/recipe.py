@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from importlib import resources
 from itertools import accumulate, pairwise
@@ -18,10 +18,12 @@ from datamodules.batching import BatchPlan
 from datamodules.errors import UserError
 from pipeline.config.parsing import parse_section, require_known, require_mapping
 from pipeline.config.sections import CheckpointConfig, OptimizerConfig, Stage, TrainerConfig, VideoConfig, WandbConfig
+from pipeline.config.task import TaskConfig
 from pipeline.models.added.config import AddedConfig
 from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, MOST_SLOTS
 from pipeline.models.registry import find_architecture
 from pipeline.objectives.catalogue import OBJECTIVES
+from pipeline.tasks.registry import find_task
 
 ALL_STAGES = "all"
 RUN_SECTION = "run"
@@ -41,6 +43,8 @@ class Recipe:
     checkpoint: CheckpointConfig
     wandb: WandbConfig
     added: AddedConfig
+    task: TaskConfig | None = None
+    """With one, the recipe fine-tunes."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,7 +53,15 @@ class Recipe:
     def added_objectives(self) -> list[str]:
         """Those that any stage trains and that are not the architecture's own."""
         own = find_architecture(self.architecture).objectives
-        return sorted({name for stage in self.stages.values() for name in stage.weights if name not in own})
+        return [] if self.task else [name for name in self.trained_objectives if name not in own]
+
+    @property
+    def trained_objectives(self) -> list[str]:
+        return sorted({name for stage in self.stages.values() for name in stage.weights})
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.video.train_backbone and not (self.task and self.task.frozen)
 
     def data_in(self, stage: str) -> Any:
         return parse_section(type(self.data), asdict(self.data) | self.stages[stage].data, f"stages.{stage}.data")
@@ -87,12 +99,18 @@ def shipped_recipes() -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in files if name.endswith(".yaml"))
 
 
-def load_recipe(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(
+    recipe: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    inherited: Callable[[], Mapping[str, Any]] = dict,
+) -> Recipe:
     """Read a shipped recipe such as `univl/tiny`, or a YAML file, and apply overrides such as `model.dropout`.
 
-    `stages.all.KEY` sets that key in every stage.
+    `stages.all.KEY` sets that key in every stage. A fine-tuning recipe starts from the model that `inherited` gives.
     """
     values = _read(os.fspath(recipe))
+    if values.get("task") or any(key.startswith("task.") for key in overrides or {}):
+        values = _inheriting(values, inherited())
     for key, value in (overrides or {}).items():
         _override(values, key, value)
     return recipe_from(values)
@@ -113,25 +131,45 @@ def recipe_from(values: Mapping[str, Any]) -> Recipe:
         checkpoint=parse_section(CheckpointConfig, values.get("checkpoint"), "checkpoint"),
         wandb=parse_section(WandbConfig, values.get("wandb"), "wandb"),
         added=parse_section(AddedConfig, values.get("added"), "added"),
+        task=parse_section(TaskConfig, values["task"], "task") if values.get("task") else None,
     )
+    task = find_task(recipe.task.name) if recipe.task else None
+    if task and recipe.task:
+        task.transfer_for(recipe.architecture, recipe.task)
     if ALL_STAGES in recipe.stages or not any(stage.steps for stage in recipe.stages.values()):
         raise UserError(f"the recipe needs a stage with steps above zero, and none named {ALL_STAGES!r}")
     for name, stage in recipe.stages.items():
-        known = list(dict.fromkeys([*architecture.objectives, *OBJECTIVES]))
+        known = task.objectives if task else list(dict.fromkeys([*architecture.objectives, *OBJECTIVES]))
         require_known(stage.objectives, known, f"stages.{name}.objectives.", "objective")
         require_known(stage.in_tasks, stage.objectives, "", f"objective in stages.{name}.tasks,")
-        for objective in stage.weights:
+        for objective in () if task else stage.weights:
             architecture.require_inputs_for(objective, recipe.architecture)
-        contrastive = list(dict.fromkeys([*architecture.contrastive, EMBEDDING_OBJECTIVE]))
+        contrastive = (
+            task.contrastive if task else list(dict.fromkeys([*architecture.contrastive, EMBEDDING_OBJECTIVE]))
+        )
         require_known(stage.global_negatives, contrastive, "", "contrastive objective")
         numbers = [*stage.objectives.values(), *stage.learning_rate_scales.values(), *stage.tasks.values()]
         if not stage.weights or not all(math.isfinite(number) and number >= 0 for number in numbers):
             raise UserError(f"stages.{name} needs an objective weighted above zero, and no weight or scale below zero")
+        if task and stage.data:
+            raise UserError(f"a fine-tuning stage has no data of its own; move stages.{name}.data to data")
         recipe.plan(name)
         architecture.check_lengths(recipe.model, recipe.data_in(name), recipe.video)
         if recipe.added_objectives and max(recipe.video.max_frames, recipe.data_in(name).max_tokens) > MOST_SLOTS:
             raise UserError(f"added objectives take a video.max_frames and data.max_tokens of at most {MOST_SLOTS}")
     return recipe
+
+
+def _inheriting(values: dict[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
+    if not model:
+        # Only a recipe that says how large its model is can start from nothing.
+        if not (values.get("architecture") and "width" in require_mapping(values.get("model"), "model")):
+            raise UserError("this recipe fine-tunes a trained model; name one with --init RUN_OR_EXPORT")
+        return values
+    if (asked := values.get("architecture", model["architecture"])) != model["architecture"]:
+        raise UserError(f"the saved weights are a {model['architecture']} and the recipe is for {asked}")
+    sections = {name: model[name] | require_mapping(values.get(name), name) for name in ("model", "data", "video")}
+    return values | sections | {"architecture": model["architecture"]}
 
 
 def _read(recipe: str) -> dict[str, Any]:

@@ -57,9 +57,20 @@ class Pattern:
 class KeyValueCache:
     """The keys and values of the tokens decoded so far, as `(sequences, tokens, heads, head width)`."""
 
-    def __init__(self) -> None:
-        self.key: Tensor | None = None
-        self.value: Tensor | None = None
+    def __init__(self, key: Tensor | None = None, value: Tensor | None = None, real: Tensor | None = None) -> None:
+        """It may start from a padded prefix, whose tokens `real` marks."""
+        self.key, self.value, self._real = key, value, real
+
+    @property
+    def visible(self) -> Tensor | None:
+        if self._real is None or self.key is None:
+            return None
+        return F.pad(self._real, (0, self.key.shape[1] - self._real.shape[1]), value=True)[:, None, None, :]
+
+    def follow(self, sequences: Tensor) -> None:
+        """Make each sequence a copy of the one named."""
+        held = self.key, self.value, self._real
+        self.key, self.value, self._real = (None if part is None else part.index_select(0, sequences) for part in held)
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         self.key = key if self.key is None else torch.cat([self.key, key], 1)
@@ -94,7 +105,7 @@ def attend(
         if pattern.keys.longest != 1:
             raise ValueError("a key-value cache takes one token of each sequence at a time")
         key, value = cache.append(key, value)
-        mask = None
+        mask = cache.visible
     if bias is not None:
         mask = bias.to(query.dtype) if mask is None else torch.where(mask, bias.to(query.dtype), -torch.inf)
     query, key, value = (tensor.transpose(1, 2) for tensor in (pattern.queries.pad(query), key, value))

@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.layers.packing import Packing
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
+
+
+def fuse_logits(logits: Tensor, clips: Packing, fusion: str) -> Tensor:
+    """`(videos, classes)` from the flat logits of each video's clips, by `mean`, `max` or `logsumexp`."""
+    if fusion == "mean":
+        return clips.mean(logits)
+    padded = clips.pad(logits.float()).masked_fill(~clips.real[:, :, None], -torch.inf)
+    return padded.amax(1) if fusion == "max" else padded.logsumexp(1)
 
 
 class TiedHead(nn.Module):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,9 @@ class ModelConfig(TransformerConfig):
     """Without text weights, the vocabulary is this many of the shards' commonest words."""
     initial_std: float = BERT_STD
     """Of new weights. A narrow model needs more than BERT's, or its matching loss stays on the plateau at ln 2."""
+
+    fine_tuning_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that a fine-tuning recipe may change, as no weight's shape depends on them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +96,9 @@ class Network(nn.Module, ABC):
     it. Set it with `keep_in_memory`, and change it only in `after_step`."""
     tokenizer: TextTokenizer | None = None
     """That of the saved weights, for a model whose clips come with texts of their own."""
+    task: Any = None
+    """The Task that it is fine-tuned for, whose new modules are in `head`."""
+    head: nn.ModuleDict
     step = 0
     """The optimiser steps that the run has done."""
 
@@ -157,6 +163,8 @@ class Network(nn.Module, ABC):
             self.draw_weights(self.added)
 
     def forward(self, batch: Any, objectives: Collection[str]) -> Losses:
+        if self.task is not None:
+            return self.task.losses(self, batch, objectives)
         if not isinstance(batch, WithAdded):
             return self.losses(batch, objectives)
         own = self._own(batch, objectives)
@@ -175,7 +183,9 @@ class Network(nn.Module, ABC):
         return losses
 
     def total_work(self, batch: Any, objectives: Collection[str]) -> Work:
-        """With the encoder's passes for added objectives. Their heads are left out."""
+        """With the encoder's passes for added objectives. Their heads are left out, as is all of fine-tuning."""
+        if self.task is not None:
+            return Work(len(batch.inputs.video) + len(batch.inputs.pairs.ids), 0)
         if not isinstance(batch, WithAdded):
             return self.work(batch, objectives)
         own = self._own(batch, objectives)

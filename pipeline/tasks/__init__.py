@@ -1,1 +1,1 @@
-"""Downstream tasks, written against what a network can do."""
+"""Downstream tasks, each written once against an architecture's Transfer."""

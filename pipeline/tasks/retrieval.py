@@ -1,193 +1,175 @@
-"""Text-to-video retrieval, by embeddings or by scoring pairs: every caption is a query over every clip of the set."""
+"""Retrieval both ways: every caption is a query over every clip of the set, and every clip over every caption."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from datamodules.clip_readers import ClipReader
-from datamodules.clips import distinct_clips
-from datamodules.errors import BadSample, UserError
-from datamodules.evaluation_data import LabelledClip, read_clips
-from datamodules.loading import DEADLINE_SECONDS, to_device
-from datamodules.progress import with_progress
-from datamodules.shards.shardset import ShardSet
-from datamodules.shards.stored import StoredRecord
-from datamodules.shards.writer import Problem
-from pipeline.devices import autocast, pick_device, pick_precision
-from pipeline.exporting import load
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import pack
-from pipeline.models.base import Network
-from pipeline.models.pairs import DualEncoder, PairRanker
-from pipeline.tasks.ranking import chance_scores, ranking_scores, ranks_of
-from pipeline.tokenizer import TextTokenizer
-from pipeline.training.cluster import Cluster
-from pipeline.video_input import open_reader, with_backbone_if_needed
-
-_BATCH_CLIPS = 64
-_BATCH_BYTES = 2**24
+from datamodules.record import Item, Record
+from pipeline.layers.joining import all_pairs
+from pipeline.models.base import Losses, Network
+from pipeline.models.transfer import Texts, Use
+from pipeline.objectives.completion import dot_products
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, span_of
+from pipeline.tasks.matching import EMBEDDINGS, PAIRS, RERANK, Matcher, ranking_loss
+from pipeline.tasks.ranking import Ranked, Rows, Standing, leaders
+from pipeline.tasks.sweep import Sweep
+from pipeline.tasks.viewing import Viewer
 
 
-@dataclass(frozen=True)
-class RetrievalResult:
-    scores: dict[str, float]
-    chance: dict[str, float]
-    queries: int
-    clips: int
-    unreadable: list[Problem]
+class Retrieval(Task):
+    objectives: ClassVar[tuple[str, ...]] = (EMBEDDINGS, PAIRS)
+    contrastive = (EMBEDDINGS,)
+    needs = "captions"
+    headline = ("R@1", "R@5", "R@10")
+    keys: ClassVar[tuple[str, ...]] = ("top_k",)
+    reverse = "video_to_text/"
 
-    def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        return fields.pop("scores") | fields
+    @property
+    def matcher(self) -> Matcher:
+        return Matcher(self.spec, self.transfer)
 
+    @classmethod
+    def items(cls, record: Record) -> Sequence[Item]:
+        return record.captions
 
-class _Embedded(NamedTuple):
-    videos: Tensor
-    texts: Tensor
-    captions_per_clip: list[int]
+    def examples(self, record: Record, viewer: Viewer) -> list[Example]:
+        captions = defaultdict(list)
+        for caption in self.chosen(record):
+            captions[span_of(caption, record.duration)].append(caption.text)
+        return [Example(span, texts) for span, texts in captions.items()]
 
+    def drawn(self, example: Example, rng: np.random.Generator) -> Example:
+        return example._replace(target=[example.target[rng.integers(len(example.target))]])
 
-class _Scored(NamedTuple):
-    scores: Tensor
-    """`(all queries, clips)`."""
-    records: list[int]
+    def prepare(self) -> None:
+        self.matcher.method(self.config.method)
 
+    def merit(self, scores: dict[str, float]) -> float:
+        return sum(scores[name] for name in self.headline)
 
-@dataclass(frozen=True)
-class RetrievalSet:
-    shards: ShardSet
-    reader: ClipReader
-    tokenizer: TextTokenizer
-    max_tokens: int
-    workers: int = 0
-    paired_captions: int | None = None
-    """A model that scores pairs gets only this many of each clip's captions, as its work grows with their product."""
-    deadline: float = DEADLINE_SECONDS
+    def new_head(self, network: Network) -> dict[str, nn.Module]:
+        return self.matcher.new_head(network)
 
-    def score(
-        self,
-        network: Network,
-        cluster: Cluster,
-        watch: Callable[[Iterable[LabelledClip | Problem]], Iterable[LabelledClip | Problem]] = iter,
-    ) -> RetrievalResult:
-        """Every rank must call this, with an unsharded network in evaluation mode. All get the same result."""
-        if isinstance(network, DualEncoder):
-            process: Callable[[list[LabelledClip]], Any] = partial(self._embed, network, cluster.device)
-        elif isinstance(network, PairRanker):
-            queries = self._queries()
-            texts = [text for clips in queries.values() for captions in clips for text in captions]
-            process = partial(self._score_pairs, network, cluster.device, texts)
+    def parts(self, network: Network, objectives: Collection[str]) -> list[nn.Module]:
+        uses: list[Use] = ["match"] if PAIRS in objectives else []
+        if EMBEDDINGS in objectives:
+            uses += ["text", "frames"]
+        return [part for use in uses for part in self.transfer.parts(network, use)]
+
+    def collate(self, cases: Sequence[Case], groups: int) -> TaskBatch:
+        texts, seen = [self.transfer.sentence(case.example.target[0]) for case in cases], [c.seen[0] for c in cases]
+        members = all_pairs(groups, len(cases) // groups)
+        pairs = self.transfer.matches(texts, seen, members) if PAIRS in self.trained else None
+        inputs = pairs if pairs and EMBEDDINGS not in self.trained else self.transfer.clips(seen)
+        return TaskBatch(inputs, (Texts.of(texts), pairs), groups)
+
+    def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
+        losses, (texts, pairs), matcher = Losses({}, {}), batch.targets, self.matcher
+        if EMBEDDINGS in objectives:
+            losses.embeddings[EMBEDDINGS] = (
+                matcher.embed_texts(network, texts),
+                matcher.embed_clips(network, batch.inputs),
+            )
+        if PAIRS in objectives:
+            size = texts.pattern.queries.sequences // batch.groups
+            scores = matcher.score(network, pairs).view(-1, size, size)
+            losses.by_group[PAIRS] = ranking_loss(scores, self.transfer.match_temperature, self.config.margin)
+        return losses
+
+    def contrast(self, objective: str, queries: Tensor, clips: Tensor) -> Tensor:
+        return ranking_loss(dot_products(queries, clips), self.matcher.temperature, self.config.margin)
+
+    def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
+        method = self.matcher.method(self.config.method)
+        if method == PAIRS:
+            # Its work grows with the product of queries and clips.
+            cases, ranked = self._by_pairs(network, sweep, 1 if sweep.quick else None)
         else:
-            raise UserError(f"{type(network).__name__} neither embeds texts and videos nor scores pairs of them")
-        unreadable: list[Problem] = []
-        records = range(cluster.rank, len(self.shards), cluster.world_size)
-        with closing(read_clips(self.shards, self.reader, records, self.workers, self.deadline)) as clips:
-            embedded = [process(batch) for batch in _batches(watch(clips), unreadable)]
-        everyone = cluster.gather((embedded, unreadable))
-        embedded = [batch for batches, _ in everyone for batch in batches]
-        unreadable = sorted((problem for _, problems in everyone for problem in problems), key=lambda p: p.key)
-        if not embedded:
-            first = unreadable[0]
-            raise UserError(f"no clip in {self.shards.location} can be scored; the first, {first.key}: {first.reason}")
-
-        if not isinstance(network, DualEncoder):
-            return _rank_pairs(embedded, queries, unreadable)
-        videos, embeddings = torch.cat([b.videos for b in embedded]), torch.cat([b.texts for b in embedded])
-        right = torch.repeat_interleave(torch.tensor([count for b in embedded for count in b.captions_per_clip]))
-        scores = ranking_scores(*(tensor.to(cluster.device) for tensor in (embeddings, videos, right)))
-        return RetrievalResult(scores, chance_scores(len(videos)), len(embeddings), len(videos), unreadable)
-
-    @torch.no_grad()
-    def _embed(self, network: DualEncoder, device: torch.device, clips: list[LabelledClip]) -> _Embedded:
-        video, frames = pack([clip.video for clip in clips])
-        ids, tokens = pack([self.tokenizer.sentence(text, self.max_tokens) for clip in clips for text in clip.captions])
-        with autocast(device, pick_precision("auto", device)):
-            videos = network.embed_video(*to_device((video, Pattern.full(frames)), device))
-            texts = network.embed_text(*to_device((ids, Pattern.full(tokens)), device))
-        return _Embedded(videos.float().cpu(), texts.float().cpu(), [len(clip.captions) for clip in clips])
-
-    def _queries(self) -> dict[int, list[list[np.ndarray]]]:
-        """For each record, the sentences of each of its clips."""
-        queries = {}
-        for number, stored in enumerate(self.shards):
-            with suppress(BadSample):  # Reading its clips names it.
-                clips = [captions[: self.paired_captions] for captions in _captions_by_clip(stored)]
-                queries[number] = [[self.tokenizer.sentence(text, self.max_tokens) for text in one] for one in clips]
-        return queries
-
-    @torch.no_grad()
-    def _score_pairs(
-        self, network: PairRanker, device: torch.device, texts: list[np.ndarray], clips: list[LabelledClip]
-    ) -> _Scored:
-        with autocast(device, pick_precision("auto", device)):
-            scores = network.score_pairs(texts, [clip.video for clip in clips])
-        return _Scored(scores.float().cpu(), [clip.record for clip in clips])
-
-
-def _captions_by_clip(stored: StoredRecord) -> list[list[str]]:
-    """Untimed captions need no duration, which in another program's tar only an unguarded decoder could tell."""
-    if all(caption.start is None for caption in stored.captions):
-        return [[caption.text for caption in stored.captions]]
-    return list(distinct_clips(stored.record).values())
-
-
-def _rank_pairs(
-    scored: list[_Scored], queries: dict[int, list[list[np.ndarray]]], unreadable: list[Problem]
-) -> RetrievalResult:
-    records = [record for batch in scored for record in batch.records]
-    # A record's clips are neighbours, in the order of its queries.
-    first_clip = {record: number for number, record in reversed(list(enumerate(records)))}
-    right = torch.tensor(
-        [
-            first_clip[record] + clip if record in first_clip else -1
-            for record, clips in queries.items()
-            for clip, captions in enumerate(clips)
-            for _ in captions
+            cases, ranked = self._by_embeddings(network, sweep, method)
+        clip_of, queries = _clip_of(cases), [query for case in cases for query in case.example.target]
+        chance = Standing.by_chance(len(cases), torch.ones_like(clip_of)).recalls()
+        chance |= Standing.by_chance(len(clip_of), torch.bincount(clip_of)).recalls(self.reverse)
+        rows = zip(queries, clip_of.tolist(), ranked.first_clip.tolist(), ranked.of_clips.ranks().tolist(), strict=True)
+        predictions = [
+            cases[clip].row(cases[first].key, cases[clip].key, query=query, rank=rank)
+            for query, clip, first, rank in rows
         ]
-    )
-    scores, right = torch.cat([batch.scores for batch in scored], 1)[right >= 0], right[right >= 0]
-    chance = chance_scores(len(records))
-    return RetrievalResult(ranks_of([(scores, right)]), chance, len(right), len(records), unreadable)
+        scores = ranked.of_clips.recalls() | ranked.of_queries.recalls(self.reverse)
+        return Outcome(scores, chance, "a random order", len(clip_of), predictions, {"method": method})
+
+    def embeddings(self, network: Network, sweep: Sweep) -> tuple[list[Case], Rows, Rows]:
+        """The readable cases, their queries' embeddings and their own."""
+        results = sweep.map(lambda cases: [*self.matcher.clip_embeddings(network, [c.seen[0] for c in cases]).numpy()])
+        cases = [case for case, _ in results]
+        texts, text_of = self._sentences(cases)
+        embedded = sweep.share(texts, lambda some: [*self.matcher.text_embeddings(network, some).numpy()])
+        return cases, [embedded[text] for text in text_of], [clip for _, clip in results]
+
+    def _sentences(self, cases: Sequence[Case]) -> tuple[list[np.ndarray], list[int]]:
+        """The distinct ones, and which each query is. Equal queries must tie, which two computations might not."""
+        numbers: dict[bytes, int] = {}
+        sentences = (self.transfer.sentence(text) for case in cases for text in case.example.target)
+        text_of = [numbers.setdefault(ids.tobytes(), len(numbers)) for ids in sentences]
+        return [np.frombuffer(ids, np.int64) for ids in numbers], text_of
+
+    def _by_embeddings(self, network: Network, sweep: Sweep, method: str) -> tuple[list[Case], Ranked]:
+        cases, queries, clips = self.embeddings(network, sweep)
+        ranked = Ranked.by_embeddings(queries, clips, _clip_of(cases), network.device, sweep.watch)
+        return cases, self._reranked(network, sweep, cases, queries, clips, ranked) if method == RERANK else ranked
+
+    def _by_pairs(self, network: Network, sweep: Sweep, captions: int | None) -> tuple[list[Case], Ranked]:
+        listed = [c._replace(example=c.example._replace(target=c.example.target[:captions])) for c in sweep.cases()]
+        texts, text_of = self._sentences(listed)
+
+        def score(cases: list[Case]) -> list[np.ndarray]:
+            return [*self.matcher.matrix(network, PAIRS, texts, [case.seen[0] for case in cases]).T.numpy()]
+
+        results = sweep.map(score)
+        read = {case.place for case, _ in results}
+        kept = np.array(text_of)[[case.place in read for case in listed for _ in case.example.target]]
+        cases = [case for case in listed if case.place in read]
+        scores = torch.from_numpy(np.stack([column[kept] for _, column in results], 1))
+        return cases, Ranked.by_scores(scores, _clip_of(cases))
+
+    def _reranked(
+        self, network: Network, sweep: Sweep, cases: list[Case], queries: Rows, clips: Rows, ranked: Ranked
+    ) -> Ranked:
+        """Each query's and each clip's leaders are put in the order of their scores as pairs. The rest stay behind."""
+        k, (texts, text_of), clip_of = self.config.top_k, self._sentences(cases), _clip_of(cases)
+        lead_clips = leaders(queries, clips, k, network.device, sweep.watch)
+        lead_queries = leaders(clips, queries, k, network.device, sweep.watch)
+        wanted = [{text_of[query] for query in row if query >= 0} for row in lead_queries.tolist()]
+        for query, row in enumerate(lead_clips.tolist()):
+            for clip in set(row) - {-1}:
+                wanted[clip].add(text_of[query])
+        number = {case.place: n for n, case in enumerate(cases)}
+
+        def score(batch: list[Case]) -> list[dict[int, float]]:
+            asked = [sorted(wanted[number[case.place]]) if case.place in number else [] for case in batch]
+            members = np.array([n for some in asked for n in some]), np.repeat(range(len(batch)), [*map(len, asked)])
+            scores = iter(self.matcher.listed(network, texts, [case.seen[0] for case in batch], members).tolist())
+            return [{text: next(scores) for text in some} for some in asked]
+
+        by_clip = {number[case.place]: some for case, some in sweep.map(score) if case.place in number}
+
+        def rescored(before: Standing, query: Tensor, clip: Tensor) -> tuple[Standing, Tensor]:
+            query, clip = torch.broadcast_tensors(query, clip)
+            pairs = zip(query.flatten().tolist(), clip.flatten().tolist(), strict=True)
+            found = [by_clip[c][text_of[q]] if q >= 0 and c in by_clip else -torch.inf for q, c in pairs]
+            scores = torch.tensor(found).view(query.shape)
+            right = (clip_of[query] == clip) & (query >= 0)
+            after = zip(Standing.of(scores, right), before, strict=True)
+            return Standing(*(torch.where(right.any(1), new, old) for new, old in after)), scores.argmax(1)
+
+        of_clips, best = rescored(ranked.of_clips, torch.arange(len(queries))[:, None], lead_clips)
+        of_queries, _ = rescored(ranked.of_queries, lead_queries, torch.arange(len(clips))[:, None])
+        first = lead_clips.gather(1, best[:, None])[:, 0]
+        return Ranked(of_clips, of_queries, torch.where(first >= 0, first, ranked.first_clip))
 
 
-def _batches(items: Iterable[LabelledClip | Problem], unreadable: list[Problem]) -> Iterator[list[LabelledClip]]:
-    batch: list[LabelledClip] = []
-    for item in items:
-        if isinstance(item, Problem):
-            unreadable.append(item)
-            continue
-        batch.append(item)
-        if len(batch) == _BATCH_CLIPS or sum(clip.video.nbytes for clip in batch) >= _BATCH_BYTES:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
-
-
-def evaluate_retrieval(
-    model: str | os.PathLike[str],
-    shards: str | os.PathLike[str],
-    *,
-    best: bool = False,
-    device: str = "auto",
-    workers: int = 1,
-    allow_other_extractor: bool = False,
-) -> RetrievalResult:
-    """Score a run, a checkpoint or an export on every clip of `shards`."""
-    shard_set, saved = ShardSet(shards), load(model, best=best)
-    video = replace(saved.spec.video, features="auto", allow_other_extractor=allow_other_extractor)
-    saved = with_backbone_if_needed(replace(saved, spec=replace(saved.spec, video=video)), shard_set)
-    shard_set.require_whole()
-    reader = open_reader(saved.spec, shard_set)
-    cluster = Cluster(pick_device(device))
-    retrieval = RetrievalSet(shard_set, reader, saved.tokenizer, saved.spec.data.max_tokens, workers)
-    return retrieval.score(
-        saved.build().to(cluster.device), cluster, lambda clips: with_progress(clips, "Embedding", None)
-    )
+def _clip_of(cases: Sequence[Case]) -> Tensor:
+    return torch.repeat_interleave(torch.tensor([len(case.example.target) for case in cases]))

@@ -79,7 +79,9 @@ class Checkpoint:
 
     @property
     def score(self) -> float | None:
-        """The sum of its validation recalls, if it was validated."""
+        """Higher is better: its task's merit or else the sum of its validation recalls, if it was validated."""
+        if (merit := self.fields.get("merit")) is not None:
+            return merit
         recalls = [value for name, value in self.fields["validation"].items() if name.startswith("R@")]
         return sum(recalls) if recalls else None
 
@@ -99,10 +101,13 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"{self.location} is damaged: {name} {fault}")
         return self
 
+    def spec(self) -> ModelSpec:
+        return ModelSpec.from_dict(self.fields["model"])
+
     def model(self) -> SavedModel:
         weights = {key.partition("/")[2]: value for key, value in read_tensors(self.location, [WEIGHTS]).items()}
         text = TextTokenizer(storage.read_file(storage.join(self.location, TOKENIZER_NAME)).decode())
-        return SavedModel(ModelSpec.from_dict(self.fields["model"]), weights, text)
+        return SavedModel(self.spec(), weights, text)
 
 
 def _best_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -18,13 +18,14 @@ from datamodules.errors import UserError
 from datamodules.files import make_writable_folder
 from datamodules.shards import storage
 from datamodules.shards.shardset import ShardSet
-from pipeline.config.recipe import Recipe, load_recipe
+from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision, pick_device
-from pipeline.exporting import load
+from pipeline.exporting import find_model
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
-from pipeline.tasks.retrieval import RetrievalSet
+from pipeline.tasks.evaluation import Evaluation
+from pipeline.tasks.tuning import task_on
 from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore
 from pipeline.training.checkpoint_writer import CheckpointWriter
 from pipeline.training.cluster import Cluster
@@ -34,7 +35,7 @@ from pipeline.training.preflight import Preflight
 from pipeline.training.reporting import Reporter
 from pipeline.training.run_folder import RunFolder
 from pipeline.training.stage import fit_stage, quiet_lightning, training_precision
-from pipeline.training.starting import adopted_model, initialised_model, new_model, resized_model
+from pipeline.training.starting import adopted_model, initialised_model, new_model, recipe_for, resized_model
 from pipeline.training.state import LoopState
 from pipeline.training.supervisor import Run
 from pipeline.training.tracking import Tracker
@@ -76,7 +77,7 @@ def train(
 
     Under torchrun, every rank makes this same call. `init` gives a new run its first weights.
     """
-    job = Job(load_recipe(recipe, overrides), shards, out, val_shards, init, allow_changes, extend)
+    job = Job(recipe_for(recipe, overrides, init, out), shards, out, val_shards, init, allow_changes, extend)
     return job.run(callbacks)
 
 
@@ -223,9 +224,8 @@ class Job:
         recipe = self.recipe
         if checkpoint is None:
             state = LoopState(recipe.stage_steps())
-            model = (
-                new_model(recipe, shards) if self.init is None else initialised_model(load(self.init), recipe, shards)
-            )
+            saved = None if self.init is None else find_model(self.init).model()
+            model = new_model(recipe, shards) if saved is None else initialised_model(saved, recipe, shards)
         else:
             state = continued_state(checkpoint, recipe, shards, self.allow_changes, self.extend)
             model = self._continued_model(checkpoint, shards)
@@ -235,17 +235,18 @@ class Job:
         find_architecture(recipe.architecture).check_shards(recipe, shards)
         validation = None
         if val_shards is not None:
-            val_reader, max_tokens = open_reader(model.spec, val_shards), model.spec.data.max_tokens
             workers, deadline = recipe.trainer.workers, recipe.trainer.decode_deadline
-            validation = RetrievalSet(
-                val_shards, val_reader, model.tokenizer, max_tokens, workers, paired_captions=1, deadline=deadline
-            )
+            val_reader = open_reader(model.spec, val_shards)
+            task = task_on(model, recipe.task.name if recipe.task else "retrieval", val_shards, {}, workers)
+            validation = Evaluation(task, val_shards, val_reader, workers, deadline=deadline, quick=True)
         return Preflight(recipe, model, shards, reader, validation, state, self.store.location, world_size, precision)
 
     def _continued_model(self, checkpoint: Checkpoint, shards: ShardSet) -> SavedModel:
         changed = changes_since(checkpoint, self.recipe, shards).keys() - {f"model.{key}" for key in TRAINING_ONLY_KEYS}
-        adapt = resized_model if any(key.startswith(_REBUILDING_KEYS) for key in changed) else adopted_model
-        return adapt(checkpoint.model(), self.recipe, shards)
+        if any(key.startswith(_REBUILDING_KEYS) for key in changed):
+            return resized_model(checkpoint.model(), self.recipe, shards)
+        same_task = not any(key.startswith(("task", "stages.", "shards")) for key in changed)
+        return adopted_model(checkpoint.model(), self.recipe, shards, same_task)
 
     def _open_run(
         self, preflight: Preflight, checkpoint: Checkpoint | None, tracker: Tracker

@@ -33,7 +33,7 @@ class Meter:
         return {
             "samples_per_second": records / seconds,
             "tokens_per_second": tokens / seconds,
-            "mfu": flops / (seconds * ranks * self._peak_flops),
+            **({"mfu": flops / (seconds * ranks * self._peak_flops)} if flops else {}),
             "data_wait_seconds": waited / ranks,
             "data_wait_share": waited / (ranks * seconds),
         }

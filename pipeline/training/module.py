@@ -24,6 +24,7 @@ from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, HEADS
 from pipeline.models.base import Losses, Network
 from pipeline.models.conversion import Conversion
 from pipeline.models.pairs import DualEncoder, JointEncoder
+from pipeline.models.transfer import Transfer
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.negatives import gather_pool, with_live_rows
@@ -53,6 +54,9 @@ class PretrainingModule(LightningModule):
     config_class: ClassVar[type]
     data_class: ClassVar[type]
     builder_class: ClassVar[Callable[..., BatchBuilder[Any, Any]]]
+    transfer_class: ClassVar[type[Transfer] | None] = None
+    """How tasks use the network. Without one, they use `encode_pairs`, or else its embeddings."""
+    sound_transfer_class: ClassVar[type[Transfer] | None] = None
     objectives: ClassVar[tuple[str, ...]]
     """Its own. A recipe can add any other for which the network has the inputs."""
     contrastive: ClassVar[tuple[str, ...]] = ()
@@ -185,7 +189,7 @@ class PretrainingModule(LightningModule):
         """Let the network update its memory. Every rank must call it."""
         passes, self._remembered = self._remembered, []
         parallelism = self.parallelism
-        if self.network.memory is not None and parallelism.gradient_norm().isfinite():
+        if self.network.memory is not None and self.network.task is None and parallelism.gradient_norm().isfinite():
             plan, rank = self.settings.plan, parallelism.cluster.rank
             remembered = {name: gather_pool([one[name] for one in passes], plan, rank) for name in passes[0]}
             self.network.after_step(remembered, partial(parallelism.exact_weights, self.network))
@@ -218,14 +222,13 @@ class PretrainingModule(LightningModule):
     def _loss(self, name: str, output: Losses, batch: ForwardPass[Any]) -> Tensor:
         """A value whose mean over ranks and passes is the step's loss for this objective."""
         plan, rank = self.settings.plan, self.parallelism.cluster.rank
-        if name in self.pooled:
+        contrast = (self.network.task or self.network).contrast if name in output.embeddings else None
+        if contrast and name in self.pooled:
             sides = zip(self._pools[name], output.embeddings[name], strict=True)
             whole = [with_live_rows(pool, live, plan, rank, batch.index)[None] for pool, live in sides]
-            return self.network.contrast(name, *whole)[0]
-        if name in output.embeddings:
-            by_group = self.network.contrast(
-                name, *(e.unflatten(0, (-1, plan.group_size)) for e in output.embeddings[name])
-            )
+            return contrast(name, *whole)[0]
+        if contrast:
+            by_group = contrast(name, *(e.unflatten(0, (-1, plan.group_size)) for e in output.embeddings[name]))
         else:
             by_group = output.by_group[name]
         return by_group.sum() * (0.0 if batch.filler else plan.world_size * plan.passes / plan.groups)

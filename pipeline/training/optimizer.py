@@ -27,9 +27,9 @@ def learning_rate_at(stage: Stage, step: int, steps: int) -> float:
 
 
 def check_scales(stage: Stage, parameter_names: Iterable[str]) -> None:
-    # A recipe that scales its backbone also serves shards with stored features, where there is none.
+    # One recipe serves stored features, which need no backbone, and models that need no new head.
     names = list(parameter_names)
-    parts = dict.fromkeys([*(name.split(".")[0] for name in names), "backbone"])
+    parts = dict.fromkeys([*(name.split(".")[0] for name in names), "backbone", "head"])
     inner = [key for key in stage.learning_rate_scales if any(f"{name}.".startswith(f"{key}.") for name in names)]
     require_known(stage.learning_rate_scales.keys() - inner, parts, "learning_rate_scales.", "network part")
 

@@ -13,7 +13,7 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision
 from pipeline.saved_model import SavedModel
-from pipeline.tasks.retrieval import RetrievalSet
+from pipeline.tasks.evaluation import Evaluation
 from pipeline.training.state import LoopState
 
 log = logging.getLogger("vidlang")
@@ -25,7 +25,7 @@ class Preflight:
     model: SavedModel
     shards: ShardSet
     reader: ClipReader
-    validation: RetrievalSet | None
+    validation: Evaluation | None
     state: LoopState
     checkpoints: str
     world_size: int

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from datamodules.training_data import Skip
+from pipeline.tasks.evaluation import Result
 from pipeline.training.run_folder import METRICS_NAME, SKIPPED_NAME, RunFolder
 from pipeline.training.state import LoopState
 from pipeline.training.tracking import Tracker
@@ -56,10 +57,13 @@ class Reporter:
         elif self._folder:
             log.info(f"step {state.step}/{state.total_steps} ({stage}): {figures}")
 
-    def validation(self, step: int, scores: dict[str, float], unreadable: int) -> None:
-        self._write(step, {f"val/{name}": value for name, value in (scores | {"unreadable": unreadable}).items()})
+    def validation(self, step: int, result: Result) -> None:
+        values = result.scores | {"unreadable": len(result.unreadable)}
+        self._write(step, {f"val/{name}": value for name, value in values.items()})
+        self._tracker.log_examples(step, "val/examples", result.predictions)
         if self._folder:
-            log.info(f"step {step} validation: " + ", ".join(f"{name} {value:.1f}" for name, value in scores.items()))
+            shown = ", ".join(f"{name} {value:.3g}" for name, value in result.scores.items())
+            log.info(f"step {step} validation: {shown}")
 
     def skipped_records(self, step: int, skips: list[Skip]) -> None:
         if self._folder is None:

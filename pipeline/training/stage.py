@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from torch import nn
 
 from datamodules.clip_readers import ClipReader
 from datamodules.errors import UserError
@@ -23,6 +24,8 @@ from pipeline.models.base import Network
 from pipeline.models.pairs import JointEncoder
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
+from pipeline.tasks.base import TaskBuilder
+from pipeline.tasks.registry import find_task
 from pipeline.training.checkpoint_format import read_tensors
 from pipeline.training.checkpoint_store import Checkpoint
 from pipeline.training.cluster import Cluster
@@ -64,9 +67,13 @@ def fit_stage(
     network = trainable_network(model, recipe, name)
     settings = StageSettings(stage, steps, recipe.optimizer, plan, precision, recipe.trainer.seed)
     module = architecture(network, settings, state)
+    builder: Any = partial(_builder_after, state.step, recipe, name, recipe.data_in(name), model, reader)
+    if network.task is not None:
+        network.task.prepare()
+        builder = TaskBuilder(network.task, network.task.viewer(reader))
     data = VideoTextDataModule(
         shards,
-        partial(_builder_after, state.step, recipe, name, recipe.data_in(name), model, reader),
+        builder,
         plan,
         steps=steps.stop - state.step,
         seed=recipe.trainer.seed,
@@ -114,6 +121,9 @@ def fit_stage(
 def builder_for(
     recipe: Recipe, data: Any, model: SavedModel, reader: ClipReader, objectives: Collection[str]
 ) -> BatchBuilder[Any, Any]:
+    if tuning := model.spec.task:
+        task = find_task(tuning.config.name)(model.spec, model.text, tuning)
+        return TaskBuilder(task, task.viewer(reader))
     architecture = find_architecture(recipe.architecture)
     own = tuple(name for name in objectives if name in architecture.objectives)
     builder = architecture.builder_class(data, model.tokenizer, reader, own, model.spec.model)
@@ -138,15 +148,17 @@ def training_precision(trainer: TrainerConfig, device: torch.device) -> Precisio
 
 def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
     network = model.build().train().requires_grad_(False)
-    objectives, own = recipe.stages[stage].weights, find_architecture(recipe.architecture).objectives
-    parts = network.parts_trained_by(trained) if (trained := [name for name in objectives if name in own]) else []
-    if len(trained) < len(objectives):
-        assert isinstance(network, JointEncoder)
-        heads = [network.added[name] for name in objectives if name in model.spec.added]
-        parts = [*parts, *network.encoder_parts(), *heads]
-    for part in parts:
+    for part in _trained_parts(network, model, recipe, recipe.stages[stage].weights):
         part.requires_grad_(True)
-    if network.backbone is not None and recipe.video.train_backbone:
+    if recipe.task and recipe.task.frozen:
+        for name, part in network.named_children():
+            if name != "head":  # Afterwards, because a new decoder shares the word table.
+                part.requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in network.parameters()):
+            raise UserError(
+                f"{recipe.architecture} needs no new head for this task, so task.frozen leaves nothing to train"
+            )
+    if network.backbone is not None and recipe.trains_backbone:
         network.backbone.requires_grad_(True)
     for name, parameter in network.named_parameters(remove_duplicate=False):
         if scale_of(recipe.stages[stage], name) == 0:
@@ -160,6 +172,18 @@ def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
                 # Only `forward`, so that the hooks with which FSDP and ZeRO gather a layer stay outside the graph.
                 layer.forward = torch.compile(layer.forward, dynamic=True)
     return network
+
+
+def _trained_parts(network: Network, model: SavedModel, recipe: Recipe, objectives: Collection[str]) -> list[nn.Module]:
+    if network.task is not None:
+        return [network.head, *network.task.parts(network, objectives)]
+    own = [name for name in objectives if name in find_architecture(recipe.architecture).objectives]
+    parts = network.parts_trained_by(own) if own else []
+    if len(own) < len(objectives):
+        assert isinstance(network, JointEncoder)
+        heads = [network.added[name] for name in objectives if name in model.spec.added]
+        return [*parts, *network.encoder_parts(), *heads]
+    return parts
 
 
 @contextmanager

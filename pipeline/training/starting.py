@@ -1,8 +1,12 @@
 """The model that a job starts from: new, from `--init`, or from the run's own checkpoint."""
 
 import logging
+import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 from datamodules.errors import BadSample, UserError
 from datamodules.loading import RECORDS_IN_FLIGHT
@@ -10,19 +14,42 @@ from datamodules.shards.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
-from pipeline.config.recipe import Recipe
+from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import seeded
+from pipeline.exporting import find_model
 from pipeline.layers.pretrained import TextWeights
 from pipeline.models.added.objectives import HEADS
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import ModelSpec, SavedModel
+from pipeline.tasks.tuning import new_tuning
 from pipeline.tokenizer import TextTokenizer
+from pipeline.training.run_folder import RunFolder
 from pipeline.video_input import TRAINED, features_for_new_model, pixel_input, with_backbone_if_needed
+from pipeline.weights import load_matching
 
 log = logging.getLogger("vidlang")
 
 _COUNTED_RECORDS = 5000
+
+Location = str | os.PathLike[str]
+
+
+def recipe_for(
+    recipe: Location, overrides: Mapping[str, Any] | None, init: Location | None, out: Location | None
+) -> Recipe:
+    """A recipe that names no architecture takes its model from `init`, or from the run if that has been deleted."""
+
+    def inherited() -> dict[str, Any]:
+        try:
+            spec = find_model(init).spec().to_dict() if init else {}
+        except UserError:
+            if not (out and (config := RunFolder(Path(out).expanduser()).read_config())):
+                raise
+            return config
+        return spec and spec | {"video": spec["video"] | {"allow_other_extractor": False}}
+
+    return load_recipe(recipe, overrides, inherited)
 
 
 def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None = None) -> SavedModel:
@@ -51,7 +78,8 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
     with seeded(recipe.trainer.seed):
         architecture.initialise_words(network, tokenizer)
         architecture.initialise(network, recipe, shards)
-    return SavedModel.of(network, _noting_training(replace(spec, has_backbone=backbone is not None)), tokenizer)
+    spec = _noting_training(replace(spec, has_backbone=backbone is not None), recipe)
+    return _with_task(SavedModel.of(network, spec, tokenizer), recipe, shards)
 
 
 def video_source(recipe: Recipe, shards: ShardSet) -> tuple[Extractor, Backbone | None]:
@@ -62,13 +90,14 @@ def video_source(recipe: Recipe, shards: ShardSet) -> tuple[Extractor, Backbone 
     return backbone.extractor, backbone
 
 
-def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
+def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet, same_task: bool = False) -> SavedModel:
     """Saved weights under a recipe. They decide the sizes, the tokeniser and the extractor; the recipe the rest."""
     if saved.spec.architecture != recipe.architecture:
         raise UserError(
             f"the saved weights are a {saved.spec.architecture} and the recipe is for {recipe.architecture}"
         )
-    model = replace(saved.spec.model, **{key: getattr(recipe.model, key) for key in TRAINING_ONLY_KEYS})
+    free = [*TRAINING_ONLY_KEYS, *(recipe.model.fine_tuning_keys if recipe.task else ())]
+    model = replace(saved.spec.model, **{key: getattr(recipe.model, key) for key in free})
     for stage in recipe.stages:
         find_architecture(recipe.architecture).check_lengths(model, recipe.data_in(stage), recipe.video)
     spec = replace(saved.spec, model=model, data=recipe.data, video=recipe.video)
@@ -78,7 +107,8 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedM
         with seeded(recipe.trainer.seed):
             weights = SavedModel.of(spec.build(), spec, None).weights | weights
     adopted = with_backbone_if_needed(SavedModel(spec, weights, saved.tokenizer), shards)
-    return replace(adopted, spec=_noting_training(adopted.spec))
+    adopted = replace(adopted, spec=_noting_training(adopted.spec, recipe))
+    return adopted if same_task else _with_task(adopted, recipe, shards)
 
 
 def initialised_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
@@ -112,6 +142,22 @@ def fetch(recipe: Recipe, backbone: bool = True) -> list[str]:
     return [name for name in fetched if name != RANDOM]
 
 
+def _with_task(model: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
+    """With the head of the recipe's task and no other. A saved head stays if it is for the same task and classes."""
+    before = model.spec.task
+    body = {name: tensor for name, tensor in model.weights.items() if not (before and name.startswith("head."))}
+    if recipe.task is None:
+        return SavedModel(replace(model.spec, task=None), body, model.text)
+    tuning = new_tuning(recipe.task, recipe.trained_objectives, shards, recipe.trainer.workers)
+    spec = replace(model.spec, task=tuning)
+    with seeded(recipe.trainer.seed):
+        network = spec.build(model.text)
+    fits = before and (before.config.name, before.classes) == (tuning.config.name, tuning.classes)
+    load_matching(network, model.weights if fits else body)
+    network.task.prepare()
+    return SavedModel.of(network, spec, model.text)
+
+
 def _heads_for(recipe: Recipe) -> list[str]:
     return [name for name in recipe.added_objectives if name in HEADS]
 
@@ -125,8 +171,8 @@ def _new_backbone(recipe: Recipe) -> Backbone:
     return backbone
 
 
-def _noting_training(spec: ModelSpec) -> ModelSpec:
-    if spec.has_backbone and spec.video.train_backbone and has_parameters(spec.extractor):
+def _noting_training(spec: ModelSpec, recipe: Recipe) -> ModelSpec:
+    if spec.has_backbone and recipe.trains_backbone and has_parameters(spec.extractor):
         return replace(spec, extractor=replace(spec.extractor, weights=TRAINED))
     return spec
 

@@ -16,7 +16,7 @@ from datamodules.training_data import ForwardPass, Skip
 from pipeline.config.recipe import Recipe
 from pipeline.devices import peak_flops
 from pipeline.saved_model import ModelSpec, SavedModel
-from pipeline.tasks.retrieval import RetrievalSet
+from pipeline.tasks.evaluation import Evaluation
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.checkpoint_writer import CheckpointWriter
 from pipeline.training.cluster import Cluster
@@ -42,7 +42,7 @@ class Run:
     reporter: Reporter
     writer: CheckpointWriter
     watchdog: Watchdog
-    validation: RetrievalSet | None
+    validation: Evaluation | None
     identity: dict[str, Any]
     """What a checkpoint records, so that a later job can tell whether it continues the same run."""
     scores: dict[str, float] = field(default_factory=dict)
@@ -185,10 +185,10 @@ class Supervisor(Callback):
             # A whole copy lets each rank take any number of clips, where shards would need equal numbers of passes.
             whole = SavedModel(run.spec, module.parallelism.whole_weights(network), network.tokenizer)
             network = whole.build().to(run.cluster.device)
-        result = run.validation.score(network.eval(), run.cluster, self._feeding_watchdog)
+        result = run.validation.run(network.eval(), run.cluster, self._feeding_watchdog)
         module.network.train()
         run.scores = result.scores
-        run.reporter.validation(run.state.step, result.scores, len(result.unreadable))
+        run.reporter.validation(run.state.step, result)
         self._meter.leave_out(time.perf_counter() - started)
         return result.scores
 
@@ -205,6 +205,7 @@ class Supervisor(Callback):
             "stage": self._stage,
             "loss_scaler": module.parallelism.loss_scaler(),
             "validation": scores,
+            "merit": run.validation.task.merit(scores) if run.validation and scores else None,
             "model": run.spec.to_dict(),
             "run": run.identity,
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import netrc
 import os
@@ -17,6 +18,7 @@ from pipeline.config.sections import WandbConfig
 log = logging.getLogger("vidlang")
 
 STEP_KEY = "trainer/global_step"
+_EXAMPLES = 50
 _INIT_SECONDS = 60
 _FINISH_SECONDS = 120
 
@@ -56,6 +58,21 @@ class Tracker:
         # W&B's own step must only grow, so it would drop the steps that a continued run replays.
         if self._run is not None and not self._attempt(lambda: self._run.log({**values, STEP_KEY: step})):
             self._run = None
+
+    def log_examples(self, step: int, name: str, rows: list[dict[str, Any]]) -> None:
+        """A table of some of the rows, evenly spread. Every cell is text."""
+
+        def table() -> None:
+            import wandb
+
+            shown = rows[:: -(-len(rows) // _EXAMPLES)]
+            cells = [
+                [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in row.values()] for row in shown
+            ]
+            self.log(step, {name: wandb.Table(list(rows[0]), cells)})
+
+        if self._run is not None and rows:
+            self._attempt(table)
 
     def log_checkpoint(self, location: str, step: int) -> None:
         run = self._run

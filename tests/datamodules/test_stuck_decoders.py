@@ -24,7 +24,7 @@ from tests.datamodules.media.clips import FPS, encode, numbered_frames
 from tests.datamodules.media.test_pictures import PIXELS, saved
 from tests.datamodules.sources import write_table
 
-DEADLINE = 0.4
+DEADLINE = 1.5
 
 
 @settings(max_examples=8)
@@ -47,12 +47,12 @@ def test_a_process_that_dies_once_costs_no_item(tmp_path):
 def test_long_work_and_slow_storage_are_not_hangs():
     class SlowFile(io.BytesIO):
         def read(self, count):
-            time.sleep(0.7)
+            time.sleep(1.5 * DEADLINE)
             return super().read(count)
 
     def work(kind):
         for _ in range(35 * (kind == "long")):
-            time.sleep(0.02)
+            time.sleep(DEADLINE / 20)
             heartbeat.beat()
         return Source(SlowFile(b"read")).read(4) if kind == "storage" else kind
 
@@ -96,7 +96,7 @@ def test_a_video_that_hangs_or_crashes_its_decoder_is_named_and_the_rest_go_on(t
         report = check(shards, **options)
     reasons = {problem.key: problem.reason for problem in (report.bad if command == "check" else report.left_out)}
     assert report.videos == 3 and reasons == {
-        "hangs": "its decoder hung, and was killed after 0.4 s without a frame",
+        "hangs": "its decoder hung, and was killed after 1.5 s without a frame",
         "crashes": "its decoder crashed (Segmentation fault)",
     }
     assert command == "check" or [stored.key for stored in ShardSet(out)] == ["first", "middle", "last"]

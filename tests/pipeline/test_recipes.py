@@ -10,7 +10,8 @@ from pipeline.config.recipe import shipped_recipes
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_shipped_recipe_survives_being_written_out(name, tmp_path):
-    recipe = load_recipe(name)
+    model = "vatt" if name == "finetune/audio" else name.replace("finetune/", "hero/").partition("/")[0]
+    recipe = load_recipe(name, inherited=load_recipe(f"{model}/paper").to_dict)
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.to_dict(), sort_keys=False))
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
     assert all(recipe.plan(stage).groups >= 4 for stage in recipe.stages)

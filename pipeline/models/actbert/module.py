@@ -16,6 +16,7 @@ from pipeline.models.actbert.batch import ActBERTBuilder
 from pipeline.models.actbert.config import ActBERTConfig, ActBERTData
 from pipeline.models.actbert.network import ActBERT
 from pipeline.models.actbert.reader import RegionClipReader, open_actions
+from pipeline.models.actbert.transfer import ActBERTTransfer
 from pipeline.models.side_streams import require_same_in_every_stage, some_texts
 from pipeline.streams.regions import open_regions
 from pipeline.training.module import PretrainingModule
@@ -34,6 +35,7 @@ class ActBERTModule(PretrainingModule):
     config_class = ActBERTConfig
     data_class = ActBERTData
     builder_class = ActBERTBuilder
+    transfer_class = ActBERTTransfer
     objectives = ("mlm", "mam", "mom", "match")
 
     @staticmethod

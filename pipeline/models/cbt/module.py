@@ -12,6 +12,7 @@ from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.cbt.batch import CBTBuilder
 from pipeline.models.cbt.config import CBTConfig, CBTData
 from pipeline.models.cbt.network import CBT
+from pipeline.models.cbt.transfer import CBTTransfer
 from pipeline.sampling import sample_rows
 from pipeline.training.module import PretrainingModule
 from pipeline.video_input import features_for_new_model
@@ -24,6 +25,7 @@ class CBTModule(PretrainingModule):
     config_class = CBTConfig
     data_class = CBTData
     builder_class = CBTBuilder
+    transfer_class = CBTTransfer
     objectives = ("rotation", "mfm_nce", "align")
 
     @staticmethod

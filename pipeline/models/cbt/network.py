@@ -62,7 +62,7 @@ class CBT(Network):
             losses.by_group["mfm_nce"] = masked_frame_nce(predictions, features, batch.frame_group, batch.masked_frames)
         if "align" in objectives:
             groups, _, size = batch.has_text.shape
-            scores = self._scores(pairs, frames).view(groups, size, size).masked_fill(~batch.has_text, -torch.inf)
+            scores = self.pair_scores(pairs, frames).view(groups, size, size).masked_fill(~batch.has_text, -torch.inf)
             rows = batch.own_texts.select(scores.flatten(0, 1))
             losses.by_group["align"] = classification_loss(rows, batch.own_texts)
         return losses
@@ -71,7 +71,9 @@ class CBT(Network):
         video, rows = pack(clips)
         video, pattern = to_device((video, Pattern.full(rows)), self.device)
         frames = self.video_encoder(self.features(video), pattern)
-        return score_in_chunks(texts, [len(c) for c in clips], self.device, lambda pairs: self._scores(pairs, frames))
+        return score_in_chunks(
+            texts, [len(c) for c in clips], self.device, lambda pairs: self.pair_scores(pairs, frames)
+        )
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         frames = self.video_encoder(features.masked_fill(pairs.hidden, 0), pairs.frames)
@@ -116,7 +118,7 @@ class CBT(Network):
         states = torch.cat([self.text_encoder(pairs.ids, pairs.text), frames])
         return self.cross_encoder(states, pairs.joint.pattern, pairs.joint.rows, keep)
 
-    def _scores(self, pairs: Pairs, frames: Tensor) -> Tensor:
+    def pair_scores(self, pairs: Pairs, frames: Tensor) -> Tensor:
         return self.pair_scorer(self._cross(pairs, frames, pairs.joint.firsts)).squeeze(1).float()
 
     def _text_flops(self, pairs: Pairs) -> int:

@@ -27,6 +27,8 @@ class ClipBERTConfig(ModelConfig):
     clip_fusion: Fusion = "logsumexp"
     """How the matching logits of a video's clips become one."""
 
+    fine_tuning_keys = ("clip_fusion",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, "model.", text_layers=1, text_positions=1, grid_rows=1, grid_columns=1, frozen_stages=0)

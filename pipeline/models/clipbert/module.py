@@ -15,6 +15,7 @@ from pipeline.models.clipbert.batch import ClipBERTBuilder
 from pipeline.models.clipbert.config import ClipBERTConfig, ClipBERTData
 from pipeline.models.clipbert.network import ClipBERT
 from pipeline.models.clipbert.reader import SparseReader
+from pipeline.models.clipbert.transfer import ClipBERTTransfer
 from pipeline.training.module import PretrainingModule
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class ClipBERTModule(PretrainingModule):
     config_class = ClipBERTConfig
     data_class = ClipBERTData
     builder_class = ClipBERTBuilder
+    transfer_class = ClipBERTTransfer
     objectives = ("mlm", "match")
     reads_pixels = True
     has_frame_states = False

@@ -12,6 +12,7 @@ from pipeline.models.decembert.batch import DeCEMBERTBuilder
 from pipeline.models.decembert.config import NO_STREAM, DeCEMBERTConfig, DeCEMBERTData
 from pipeline.models.decembert.network import DeCEMBERT
 from pipeline.models.decembert.reader import DescribedClipReader
+from pipeline.models.decembert.transfer import DeCEMBERTTransfer
 from pipeline.models.side_streams import require_same_in_every_stage, some_texts
 from pipeline.streams.texts import TextReader, open_texts
 from pipeline.training.module import PretrainingModule
@@ -29,6 +30,7 @@ class DeCEMBERTModule(PretrainingModule):
     config_class = DeCEMBERTConfig
     data_class = DeCEMBERTData
     builder_class = DeCEMBERTBuilder
+    transfer_class = DeCEMBERTTransfer
     objectives = ("mlm", "match", "constrained_attention")
 
     @staticmethod

@@ -84,9 +84,9 @@ class DeCEMBERT(Network):
         self, frame_states: Tensor, sequences: Sequences, blocks: AttentionBlocks | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The states of the sequences and, given `blocks`, each layer's attention between frames and captions."""
-        text = self._embed_words(sequences.ids, sequences.positions, sequences.types)
+        text = self.embed_words(sequences.ids, sequences.positions, sequences.types)
         states = torch.cat([frame_states, text]).index_select(0, sequences.joint.rows)
-        return self._run_layers(states, sequences.joint.pattern, blocks)
+        return self.run_layers(states, sequences.joint.pattern, blocks)
 
     def losses(self, batch: DeCEMBERTBatch, objectives: Collection[str]) -> Losses:
         frame_states = self.video_encoder(self.features(batch.video), batch.frames)
@@ -128,11 +128,11 @@ class DeCEMBERT(Network):
         frame_counts = pairs.frames.queries.lengths.index_select(0, pairs.clip_of)
         positions = (tokens.position + frame_counts.index_select(0, tokens.sequence)).index_select(0, word_rows)
         ids = pairs.ids.index_select(0, joint.rows.index_select(0, word_rows))
-        words = self._embed_words(ids, positions, torch.full_like(ids, NARRATION_TYPE))
+        words = self.embed_words(ids, positions, torch.full_like(ids, NARRATION_TYPE))
         frames = self.video_encoder(features.masked_fill(pairs.hidden, 0), pairs.frames)
         word_sources = len(frames) + torch.arange(len(ids), device=ids.device)
         rows = (joint.rows - len(pairs.ids)).index_copy(0, word_rows, word_sources)
-        states, _ = self._run_layers(torch.cat([frames, words]).index_select(0, rows), joint.pattern, None)
+        states, _ = self.run_layers(torch.cat([frames, words]).index_select(0, rows), joint.pattern, None)
         word_states, frame_states = joint.split(states)
         return PairStates(word_states, frame_states, tokens.mean(states))
 
@@ -165,10 +165,10 @@ class DeCEMBERT(Network):
         flops += sum(cost for objective, cost in heads.items() if objective in objectives)
         return Work(pattern.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
 
-    def _embed_words(self, ids: Tensor, positions: Tensor, types: Tensor) -> Tensor:
+    def embed_words(self, ids: Tensor, positions: Tensor, types: Tensor) -> Tensor:
         return self.text_projection(self.bert.placement(self.bert.words(ids), positions, types)).float()
 
-    def _run_layers(
+    def run_layers(
         self, states: Tensor, pattern: Pattern, blocks: AttentionBlocks | None
     ) -> tuple[Tensor, list[Tensor]]:
         attention = []

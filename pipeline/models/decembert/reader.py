@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.clip_readers import FeatureReader, FrameReader, Span
+from datamodules.clips import without_captions
 from datamodules.shards.stored import StoredRecord
 from pipeline.models.decembert.config import DeCEMBERTData
 from pipeline.streams.texts import TextReader
@@ -35,7 +36,7 @@ class DescribedClip:
 
 @dataclass(frozen=True)
 class DescribedClipReader:
-    """It never looks at a record's own captions, so evaluation gives the model nothing of the answer."""
+    """A dense caption that repeats one of the record's own is left out, so the model gets nothing of the answer."""
 
     video: FeatureReader | FrameReader
     dense: TextReader | None
@@ -55,7 +56,7 @@ class DescribedClipReader:
     def _dense_captions(self, stored: StoredRecord, span: Span, rng: np.random.Generator | None) -> list[str]:
         """A few for each of a few frames, none twice. Without `rng`, the first ones of evenly spaced frames."""
         by_time: dict[float, list[str]] = {}
-        for caption in self.dense.read(stored, span) if self.dense else []:
+        for caption in without_captions(self.dense.read(stored, span), stored.record) if self.dense else []:
             by_time.setdefault(caption.start or 0.0, []).append(caption.text)
         frames, most = [by_time[time] for time in sorted(by_time)], self.data.dense_frames
         if len(frames) > most:

@@ -6,6 +6,7 @@ from pipeline.models.hero.authors import convert_checkpoint
 from pipeline.models.hero.batch import HEROBuilder
 from pipeline.models.hero.config import HEROConfig, HEROData
 from pipeline.models.hero.network import HERO
+from pipeline.models.hero.transfer import HEROTransfer
 from pipeline.training.module import PretrainingModule
 
 
@@ -14,6 +15,7 @@ class HEROModule(PretrainingModule):
     config_class = HEROConfig
     data_class = HEROData
     builder_class = HEROBuilder
+    transfer_class = HEROTransfer
     objectives = ("mlm", "mfm_nce", "mfm_regression", "fom", "span", "hinge")
     contrastive = ("hinge",)
     convert_checkpoint = staticmethod(convert_checkpoint)

@@ -21,6 +21,8 @@ class UniVLConfig(ModelConfig):
     temperature: float | None = None
     """None scores pairs by the dot product, as in the paper. A number scores them by the cosine over it."""
 
+    fine_tuning_keys = ("cross_video_offset", "temperature")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if min(self.text_layers, self.video_layers, self.cross_layers, self.decoder_layers) < 1:

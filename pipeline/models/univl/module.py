@@ -6,6 +6,7 @@ from pipeline.models.univl.authors import convert_checkpoint
 from pipeline.models.univl.batch import UniVLBuilder
 from pipeline.models.univl.config import UniVLConfig, UniVLData
 from pipeline.models.univl.network import UniVL
+from pipeline.models.univl.transfer import UniVLTransfer
 from pipeline.training.module import PretrainingModule
 
 
@@ -14,6 +15,7 @@ class UniVLModule(PretrainingModule):
     config_class = UniVLConfig
     data_class = UniVLData
     builder_class = UniVLBuilder
+    transfer_class = UniVLTransfer
     objectives = ("mil_nce", "mlm", "mfm_nce", "lr", "align")
     contrastive = ("mil_nce",)
     convert_checkpoint = staticmethod(convert_checkpoint)

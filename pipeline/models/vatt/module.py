@@ -10,6 +10,7 @@ from pipeline.config.sections import VideoConfig
 from pipeline.models.vatt.batch import VATTBuilder
 from pipeline.models.vatt.config import VATTConfig, VATTData
 from pipeline.models.vatt.network import VATT
+from pipeline.models.vatt.transfer import VATTSoundTransfer, VATTTransfer
 from pipeline.models.vatt.word_vectors import fill_word_table
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.module import PretrainingModule
@@ -22,6 +23,8 @@ class VATTModule(PretrainingModule):
     config_class = VATTConfig
     data_class = VATTData
     builder_class = VATTBuilder
+    transfer_class = VATTTransfer
+    sound_transfer_class = VATTSoundTransfer
     objectives = ("audio_nce", "mil_nce")
     contrastive = ("audio_nce", "mil_nce")
     reads_pixels = True

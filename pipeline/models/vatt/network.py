@@ -86,10 +86,12 @@ class VATT(Network):
 
     def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
         """Each row of `video` is one clip, with all its tokens. A span's embedding is the mean of its clips'."""
+        return F.normalize(pattern.queries.mean(self._in_space_of("mil_nce", self.encode_clips(video))), dim=-1)
+
+    def encode_clips(self, video: Tensor) -> Tensor:
         patches, grid = video_patches(video, self.config)
         tokens = Tokens.of(patches.flatten(0, 1), [np.arange(math.prod(grid))] * len(video), grid)
-        states = self._encode_video(zero_centred(tokens.values), to_device(tokens, video.device))
-        return F.normalize(pattern.queries.mean(self._in_space_of("mil_nce", states)), dim=-1)
+        return self._encode_video(zero_centred(tokens.values), to_device(tokens, video.device))
 
     def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
         parts = [self.video_encoder, *self._projections[: max(_HEAD_DEPTH[name] for name in objectives)]]
@@ -137,8 +139,10 @@ class VATT(Network):
         return F.normalize(self.text_head(states).float(), dim=-1)
 
     def _in_space_of(self, objective: str, videos: Tensor) -> Tensor:
+        # Fine-tuning keeps the running statistics, as a pass's own would depend on the cluster.
+        pretrains = self.training and self.task is None
         for number in range(_HEAD_DEPTH[objective]):
-            running = None if self.training else (self._running[number].mean, self._running[number].variance)
+            running = None if pretrains else (self._running[number].mean, self._running[number].variance)
             videos = self._projections[number](videos.relu() if number else videos, running)
         return F.normalize(videos, dim=-1)
 

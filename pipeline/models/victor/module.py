@@ -4,6 +4,7 @@ from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.victor.batch import VICTORBuilder
 from pipeline.models.victor.config import VICTORConfig, VICTORData
 from pipeline.models.victor.network import VICTOR
+from pipeline.models.victor.transfer import VICTORTransfer
 from pipeline.training.module import PretrainingModule
 
 
@@ -12,6 +13,7 @@ class VICTORModule(PretrainingModule):
     config_class = VICTORConfig
     data_class = VICTORData
     builder_class = VICTORBuilder
+    transfer_class = VICTORTransfer
     objectives = ("mlm", "lr", "som", "fom", "dual_vsa", "intra_mfm", "inter_mfm")
 
     @staticmethod

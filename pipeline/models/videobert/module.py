@@ -9,6 +9,7 @@ from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.videobert.batch import VideoBERTBuilder
 from pipeline.models.videobert.config import VideoBERTConfig, VideoBERTData
 from pipeline.models.videobert.network import VideoBERT
+from pipeline.models.videobert.transfer import VideoBERTTransfer
 from pipeline.models.videobert.vocabulary import fit_tree, load_tree
 from pipeline.training.module import PretrainingModule
 from pipeline.video_input import features_for_new_model
@@ -19,6 +20,7 @@ class VideoBERTModule(PretrainingModule):
     config_class = VideoBERTConfig
     data_class = VideoBERTData
     builder_class = VideoBERTBuilder
+    transfer_class = VideoBERTTransfer
     objectives = ("mlm", "mfm_ce", "match")
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,9 +14,8 @@ from datamodules.clips import Clip, clip_of
 from datamodules.errors import BadSample
 from datamodules.record import Record
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing, pack, ranges
+from pipeline.layers.packing import Packing, pack
 from pipeline.models.base import Builder
 from pipeline.models.vlm.config import VLMData
 from pipeline.objectives.corruption import mask_words, select_frames
@@ -49,33 +48,6 @@ class VLMBatch:
     targets: Targets
     """The selected words and then the selected frames. A frame's label is its row."""
     predicts_frame: Tensor
-
-
-@dataclass(frozen=True)
-class CausalBatch:
-    """Clips and the beginnings of their captions, as `[CLS] frames [SEP]` and then `[CLS] words`."""
-
-    ids: Tensor
-    text: Packing
-    video: Tensor
-    frames: Packing
-    rows: Tensor
-    pattern: Pattern
-    caption_rows: Tensor
-
-    @classmethod
-    def of(cls, captions: Sequence[np.ndarray], videos: Sequence[np.ndarray]) -> CausalBatch:
-        """Each caption is `[CLS] words`."""
-        (ids, text), (video, frames) = pack([np.concatenate([one[:1], one]) for one in captions]), pack(videos)
-        first_ids, first_frames = text.offsets.numpy()[:-1], text.tokens + frames.offsets.numpy()[:-1]
-        separators = text.tokens + frames.tokens + np.arange(len(captions))
-        ones, words = np.ones_like(separators), text.lengths.numpy() - 1
-        starts = np.stack([first_ids, first_frames, separators, first_ids + 1], 1)
-        sizes = np.stack([ones, frames.lengths.numpy(), ones, words], 1)
-        sequences = Packing.of(sizes.sum(1))
-        rows, caption_rows = ranges(starts.ravel(), sizes.ravel()), ranges(sequences.offsets.numpy()[1:] - words, words)
-        pattern = Pattern.causal(sequences, prefix_lengths=frames.lengths + 2)
-        return cls(ids, text, video, frames, torch.from_numpy(rows), pattern, torch.from_numpy(caption_rows))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pipeline.models.vlm.authors import convert_checkpoint
 from pipeline.models.vlm.batch import VLMBuilder
 from pipeline.models.vlm.config import VLMConfig, VLMData
 from pipeline.models.vlm.network import VLM
+from pipeline.models.vlm.transfer import VLMTransfer
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.module import PretrainingModule
 
@@ -24,6 +25,7 @@ class VLMModule(PretrainingModule):
     config_class = VLMConfig
     data_class = VLMData
     builder_class = VLMBuilder
+    transfer_class = VLMTransfer
     objectives = ("mtm",)
     convert_checkpoint = staticmethod(convert_checkpoint)
 

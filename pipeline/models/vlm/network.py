@@ -21,7 +21,7 @@ from pipeline.layers.pretrained import TextWeights, head_keys, translate
 from pipeline.layers.transformer import LayerNorm
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
-from pipeline.models.vlm.batch import CausalBatch, VLMBatch
+from pipeline.models.vlm.batch import VLMBatch
 from pipeline.models.vlm.config import VLMConfig
 from pipeline.objectives.completion import dot_products
 from pipeline.objectives.masked_tokens import masked_token_loss
@@ -75,7 +75,7 @@ class VLM(Network):
 
     def losses(self, batch: VLMBatch, objectives: Collection[str]) -> Losses:
         clean, seen = self._frame_tokens(self.features(batch.video), batch.frame_selected[:, None])
-        inputs = [self._placed_text(batch.masked_ids, batch.text), self._placed_frames(seen, batch.frames)]
+        inputs = [self.placed_text(batch.masked_ids, batch.text.position), self.placed_frames(seen, batch.frames)]
         states = self.bert.encoder(torch.cat(inputs), batch.joint.pattern, batch.joint.rows)
         queries, word_logits = self.token_head(batch.targets.select(states))
         targets = replace(batch.targets, labels=batch.targets.labels + batch.predicts_frame * word_logits.shape[1])
@@ -88,26 +88,25 @@ class VLM(Network):
         text = pattern.queries
         past_first = torch.arange(text.longest, device=ids.device) > 0
         isolated = replace(pattern, visible=pattern.visible & past_first, kind="custom")
-        return text.mean(self.bert.encoder(self._placed_text(ids, text), isolated), skip_first=True)
+        return text.mean(self.bert.encoder(self.placed_text(ids, text.position), isolated), skip_first=True)
 
     def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
-        """Isolated attention: the frames and their `[SEP]` see each other."""
-        frames = pattern.queries
+        states, joint = self.encode_video(video, pattern.queries)
+        return joint.pattern.queries.mean(states)
+
+    def encode_video(self, video: Tensor, frames: Packing) -> tuple[Tensor, Joint]:
+        """Isolated attention: the frames and their `[SEP]`, which are the layout's two parts, see each other."""
         numbers = torch.arange(frames.tokens + frames.sequences, device=video.device)
         joint = append_rows(numbers[: frames.tokens], frames.lengths, frames.longest, numbers[frames.tokens :, None])
-        inputs = self._placed_frames(self.video_mlp(self.features(video)), frames)
-        return joint.pattern.queries.mean(self.bert.encoder(inputs, joint.pattern, joint.rows))
-
-    def next_word_logits(self, batch: CausalBatch) -> Tensor:
-        """Causal attention: `(caption tokens, vocabulary)`, each from the clip and the caption up to that token."""
-        frames = self._placed_frames(self.video_mlp(self.features(batch.video)), batch.frames)
-        inputs = torch.cat([self._placed_text(batch.ids, batch.text), frames])
-        states = self.bert.encoder(inputs, batch.pattern, batch.rows)
-        return self.token_head(states.index_select(0, batch.caption_rows))[1]
+        inputs = self.placed_frames(self.video_mlp(self.features(video)), frames)
+        return self.bert.encoder(inputs, joint.pattern, joint.rows), joint
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         _, seen = self._frame_tokens(features, pairs.hidden)
-        inputs = [self._placed_text(pairs.ids, pairs.text.queries), self._placed_frames(seen, pairs.frames.queries)]
+        inputs = [
+            self.placed_text(pairs.ids, pairs.text.queries.position),
+            self.placed_frames(seen, pairs.frames.queries),
+        ]
         joint = _with_separators(pairs)
         states = self.bert.encoder(torch.cat(inputs), joint.pattern, joint.rows)
         words, frames = pairs.joint.split(states.index_select(0, joint.part_rows[0]))
@@ -144,13 +143,13 @@ class VLM(Network):
         clean, zeroed = self.video_mlp(F.pad(features, (0, 0, 0, 1))).split([len(features), 1])
         return clean, torch.where(hidden, zeroed, clean)
 
-    def _placed_text(self, ids: Tensor, text: Packing) -> Tensor:
+    def placed_text(self, ids: Tensor, places: Tensor) -> Tensor:
         """`[CLS]` has position 0 and the video's type. The rest follow the frames' slots and their `[SEP]`."""
-        is_text = (text.position > 0).long()
-        positions = text.position + is_text * (self.config.frame_slots + 1)
+        is_text = (places > 0).long()
+        positions = places + is_text * (self.config.frame_slots + 1)
         return self.bert.placement(self.bert.words(ids), positions, is_text)
 
-    def _placed_frames(self, tokens: Tensor, frames: Packing) -> Tensor:
+    def placed_frames(self, tokens: Tensor, frames: Packing) -> Tensor:
         """All the frames, and then a `[SEP]` for each clip."""
         assert self.config.separator_id is not None
         ones = frames.position.new_ones(frames.sequences)

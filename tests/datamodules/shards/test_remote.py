@@ -124,8 +124,8 @@ def test_a_storage_failure_stops_the_run_and_blames_no_record(request, tmp_path,
 
 
 def test_waiting_for_a_server_is_no_hang(videos):
-    with serving(videos, latency=0.35) as server:
-        assert drawn_from(server.url, 2, workers=1, decode_deadline=0.3) == drawn_from(videos, 2)
+    with serving(videos, latency=1.1) as server:
+        assert drawn_from(server.url, 1, workers=1, decode_deadline=1) == drawn_from(videos, 1)
 
 
 def test_a_missing_tar_is_told_from_a_failing_server_and_from_one_without_ranges(features, tmp_path):

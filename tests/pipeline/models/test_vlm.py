@@ -19,10 +19,13 @@ from datamodules import Caption, Record, UserError
 from pipeline.layers.attention import Pattern
 from pipeline.layers.packing import pack
 from pipeline.models.pairs import Pairs
-from pipeline.models.vlm.batch import CausalBatch, Pair, VLMBuilder, collate, grow_clip
+from pipeline.models.transfer import Seen
+from pipeline.models.vlm.batch import Pair, VLMBuilder, collate, grow_clip
 from pipeline.models.vlm.config import VLMConfig, VLMData
 from pipeline.models.vlm.network import VLM
+from pipeline.models.vlm.transfer import VLMTransfer
 from pipeline.objectives.matching import diagonal_cross_entropy
+from pipeline.tasks.writers import CausalWriter
 from pipeline.tokenizer import TextTokenizer
 from tests.every_model import SHORT, Bench, watch
 from tests.support import WORDS, curve
@@ -112,10 +115,16 @@ def test_isolated_attention_matches_the_authors_code(folder, imported):
     assert_matches(diagonal_cross_entropy((texts @ videos.T)[None])[0], case["loss.retrieval"])
 
 
+def causal_logits(network, captions, videos):
+    writer = CausalWriter(VLMTransfer(network.config, None, None))
+    inputs = writer.transfer.pairs([caption[:1] for caption in captions], [Seen(video, None) for video in videos])
+    return writer.logits(network, inputs, writer.lay_out(inputs, captions))
+
+
 def test_causal_attention_matches_the_authors_code(folder, imported):
     reference, network = Reference(folder), imported.build()
     states, captions = watch(network.bert.encoder), [ids[1:] for ids in reference.sentences("in.causal_ids")]
-    logits = network.next_word_logits(CausalBatch.of(captions, reference.videos))
+    logits = causal_logits(network, captions, reference.videos)
     assert_matches(states[0], reference.states("out.causal_states", "cls frames sep text"))
     assert_matches(logits, network.token_head(reference.states("out.causal_states", "text"))[1])
 
@@ -192,8 +201,8 @@ def test_a_caption_token_sees_the_clip_and_no_later_token(network):
     (pair,) = drawn_pairs(1)
     caption = pair.ids[:-1]
     changed = np.where(np.arange(len(caption)) >= 2, caption + 1, caption)
-    batch = CausalBatch.of([caption, changed, caption], [pair.video, pair.video, pair.video + 1])
-    plain, other_end, other_clip = network.next_word_logits(batch).chunk(3)
+    logits = causal_logits(network, [caption, changed, caption], [pair.video, pair.video, pair.video + 1])
+    plain, other_end, other_clip = logits.chunk(3)
     torch.testing.assert_close(plain[:2], other_end[:2])
     assert not torch.allclose(plain[2], other_end[2]) and not torch.allclose(plain[0], other_clip[0])
 

@@ -1,0 +1,156 @@
+"""A trained model on video files, without the trainer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from datamodules.errors import UserError
+from datamodules.evaluation_data import read_records
+from datamodules.lazy import lazy
+from datamodules.shards.shardset import ShardSet
+from datamodules.shards.writer import Problem
+from datamodules.video_files import VideoFiles
+from pipeline.config.task import FineTuning
+from pipeline.devices import inferring, pick_device
+from pipeline.exporting import find_model
+from pipeline.models.base import Network
+from pipeline.models.transfer import Seen
+from pipeline.saved_model import SavedModel
+from pipeline.tasks.base import Task
+from pipeline.tasks.matching import EMBEDDINGS, Matcher
+from pipeline.tasks.registry import find_task
+from pipeline.tasks.sweep import batches_of, readable
+from pipeline.tasks.tuning import settings_for
+from pipeline.video_input import open_reader, reading_any
+
+Location = str | os.PathLike[str]
+Videos = Location | Sequence[Location] | ShardSet
+"""Video or picture files, a folder of them, or shards."""
+
+
+class Found(NamedTuple):
+    video: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Model(SavedModel):
+    """Each video is one clip, sampled as in evaluation. An unreadable one raises UserError, unless `skipped` is given:
+    then it is added to that list and left out.
+    """
+
+    device: str = "auto"
+    workers: int = 1
+    """Decoding processes, in which a decoder that hangs or crashes costs only its video."""
+    _networks: dict[bool, Network] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def embed_texts(self, texts: str | Sequence[str]) -> Tensor:
+        """`(texts, width)`. The dot product with a video's embedding scores the pair."""
+        self._matcher.method(EMBEDDINGS)
+        with inferring(pick_device(self.device)):
+            return self._matcher.text_embeddings(self._network(self), self._sentences(texts))
+
+    def embed_videos(self, videos: Videos) -> Tensor:
+        """`(videos, width)`."""
+        self._matcher.method(EMBEDDINGS)
+        return torch.stack([row for _, row in self._each(videos, "retrieval", self._matcher.clip_embeddings)])
+
+    def score(self, texts: str | Sequence[str], videos: Videos, method: str = "auto") -> Tensor:
+        """`(texts, videos)`, higher for a better match. `method` is `embeddings` or `pairs`."""
+        return torch.stack([column for _, column in self._scored(texts, videos, method, None)], 1)
+
+    def search(
+        self, query: str, videos: Videos, top: int = 10, method: str = "auto", skipped: list[Problem] | None = None
+    ) -> list[Found]:
+        """The best matches, best first."""
+        found = [Found(name, float(score)) for name, score in self._scored(query, videos, method, skipped)]
+        return sorted(found, key=lambda one: -one.score)[:top]
+
+    def caption(self, videos: Videos, **settings: Any) -> list[str]:
+        """`settings` are keys of the `task` section, such as `beams`."""
+        return [caption for _, caption in self.named_captions(videos, None, **settings)]
+
+    def named_captions(self, videos: Videos, skipped: list[Problem] | None, **settings: Any) -> list[tuple[str, str]]:
+        task: Any = self._task("captioning", settings)
+        task.prepare()
+        return self._each(videos, "captioning", task.write, skipped)
+
+    def _scored(
+        self, texts: str | Sequence[str], videos: Videos, method: str, skipped: list[Problem] | None
+    ) -> list[tuple[str, Tensor]]:
+        matcher, sentences = self._matcher, self._sentences(texts)
+        method = matcher.direct_method(method)
+        return self._each(
+            videos, "retrieval", lambda net, seen: matcher.matrix(net, method, sentences, seen).T, skipped
+        )
+
+    def _each(
+        self,
+        videos: Videos,
+        task: str,
+        compute: Callable[[Network, list[Seen]], Any],
+        skipped: list[Problem] | None = None,
+    ) -> list[tuple[str, Any]]:
+        shards = videos if isinstance(videos, ShardSet) else VideoFiles.of(videos)
+        model = reading_any(self, shards) if shards is videos else self._for_files
+        viewer, network = self._task(task).viewer(open_reader(model.spec, shards)), self._network(model)
+
+        def read(_: int, stored: Any) -> list[_Video]:
+            return [_Video(stored.record.video_id, viewer.see(stored, [(0.0, stored.record.duration)], None))]
+
+        results: list[tuple[str, Any]] = []
+        problems = [] if skipped is None else skipped
+        with (
+            closing(read_records(shards, read, range(len(shards)), self.workers)) as clips,
+            inferring(pick_device(self.device)),
+        ):
+            for batch in batches_of(readable(clips, problems)):
+                if problems and skipped is None:
+                    break
+                results += zip(
+                    (one.name for one in batch), compute(network, [one.seen[0] for one in batch]), strict=True
+                )
+        if not results or (problems and skipped is None):
+            raise UserError(f"cannot use {problems[0].key}: {problems[0].reason}")
+        return results
+
+    def _network(self, model: SavedModel) -> Network:
+        if (key := model.spec.has_backbone) not in self._networks:
+            self._networks[key] = model.build().to(pick_device(self.device))
+        return self._networks[key]
+
+    def _task(self, name: str, settings: dict[str, Any] | None = None) -> Task:
+        config, tuned = settings_for(self, name, settings or {})
+        return find_task(name)(self.spec, self.tokenizer, FineTuning(config, tuned.objectives if tuned else [], {}))
+
+    @lazy
+    def _for_files(self) -> SavedModel:
+        """With the recorded backbone, which is loaded once."""
+        return reading_any(self, VideoFiles([], "the videos"))
+
+    @lazy
+    def _matcher(self) -> Matcher:
+        return Matcher(self.spec, self._task("retrieval").transfer)
+
+    def _sentences(self, texts: str | Sequence[str]) -> list[Any]:
+        if not texts:
+            raise UserError("there is no text; give at least one word")
+        return [self._matcher.transfer.sentence(text) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+class _Video(NamedTuple):
+    name: str
+    seen: list[Seen]
+
+
+def load(path: Location, *, best: bool = False, device: str = "auto", workers: int = 1) -> Model:
+    """The model in an export, a Hugging Face Hub repository, one checkpoint, or a run: its newest, or its best."""
+    saved = find_model(path, best=best).model()
+    return Model(saved.spec, saved.weights, saved.text, device, workers)

@@ -1,0 +1,114 @@
+"""Writing a caption for a clip, and scoring it against all of the clip's references."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from torch import nn
+
+from datamodules.clip_readers import Span
+from datamodules.errors import UserError
+from datamodules.loading import to_device
+from datamodules.record import Caption, Item, Record, Segment
+from pipeline.config.task import TaskConfig
+from pipeline.models.base import Losses, Network
+from pipeline.models.registry import find_architecture
+from pipeline.models.transfer import CausalTransfer, Seen, Transfer
+from pipeline.objectives.completion import classification_loss
+from pipeline.objectives.targets import Targets
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, span_of
+from pipeline.tasks.beam_search import BeamSearch
+from pipeline.tasks.caption_metrics import best_constant, caption_scores, has_java, tokenised
+from pipeline.tasks.sweep import Sweep
+from pipeline.tasks.viewing import Viewer
+from pipeline.tasks.writers import writer_for
+
+log = logging.getLogger("vidlang")
+
+
+class Captioning(Task):
+    objectives = ("words",)
+    needs = "captions"
+    headline = ("CIDEr",)
+    keys = ("beams", "length_penalty")
+
+    @classmethod
+    def transfer_for(cls, architecture: str, config: TaskConfig) -> type[Transfer]:
+        transfer = super().transfer_for(architecture, config)
+        if config.subtitles and issubclass(transfer, CausalTransfer):
+            raise UserError(f"{architecture} writes a caption where it would read speech; use --task.subtitles false")
+        return transfer
+
+    @classmethod
+    def items(cls, record: Record) -> Sequence[Item]:
+        return [*record.captions, *record.segments]
+
+    def examples(self, record: Record, viewer: Viewer) -> list[Example]:
+        """A segment without captions is written for, and not scored."""
+        texts: dict[Span, list[str]] = defaultdict(list)
+        for caption in self.chosen(record):
+            if isinstance(caption, Caption):
+                texts[span_of(caption, record.duration)].append(caption.text)
+        ids = {span_of(one, record.duration): one.id for one in record.segments if isinstance(one, Segment)}
+        return [Example(span, texts.get(span), id=ids.get(span)) for span in dict.fromkeys([*texts, *ids])]
+
+    def drawn(self, example: Example, rng: np.random.Generator) -> Example:
+        return example._replace(target=[example.target[rng.integers(len(example.target))]])
+
+    def prepare(self) -> None:
+        """A decoder that pre-training taught to write can be scored as it is."""
+        if not self.trained and "lr" not in find_architecture(self.spec.architecture).objectives:
+            raise self.needing_head()
+
+    def new_head(self, network: Network) -> dict[str, nn.Module]:
+        return writer_for(self.transfer).new_head(network, self.config.decoder_layers, self.spec.vocabulary_size)
+
+    def parts(self, network: Network, objectives: Collection[str]) -> list[nn.Module]:
+        return writer_for(self.transfer).parts(network)
+
+    def collate(self, cases: Sequence[Case], groups: int) -> TaskBatch:
+        captions = [self.transfer.sentence(case.example.target[0]) for case in cases]
+        inputs, following = self.transfer.clips([case.seen[0] for case in cases]), [ids[1:] for ids in captions]
+        targets = Targets.at([np.ones(len(ids), dtype=bool) for ids in following], following, groups)
+        return TaskBatch(
+            inputs, (writer_for(self.transfer).lay_out(inputs, [ids[:-1] for ids in captions]), targets), groups
+        )
+
+    def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
+        layout, targets = batch.targets
+        logits = writer_for(self.transfer).logits(network, batch.inputs, layout)
+        return Losses({"words": classification_loss(logits, targets, self.config.label_smoothing)}, {})
+
+    def write(self, network: Network, seen: Sequence[Seen]) -> list[str]:
+        config, tokenizer = self.config, self.transfer.tokenizer
+        inputs = to_device(self.transfer.clips(seen), network.device)
+        search = BeamSearch(tokenizer, config.beams, self.spec.data.max_tokens - 2, config.length_penalty)
+        decoding = writer_for(self.transfer).start(network, inputs, config.beams)
+        return [tokenizer.decode(words) for words in search.run(decoding, len(seen), network.device)]
+
+    def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
+        results = sweep.map(lambda cases: self.write(network, [case.seen[0] for case in cases]))
+        scored = [(caption, case.example.target) for case, caption in results if case.example.target]
+        scores, chance, protocol = sweep.cluster.on_first_rank(lambda: _scored(scored, sweep.quick))
+        predictions = [case.row(caption, case.example.target) for case, caption in results]
+        baseline = "the one of these references with the highest CIDEr, given for every clip"
+        return Outcome(scores, chance, baseline, len(scored), predictions, protocol)
+
+
+def _scored(
+    scored: list[tuple[str, list[str]]], quick: bool
+) -> tuple[dict[str, float], dict[str, float], dict[str, str]]:
+    if not scored:
+        return {}, {}, {}
+    java = has_java() and not quick
+    if not (java or quick):
+        log.warning("Java was not found, so there is no METEOR, and the other scores may differ a little from papers'")
+    texts = iter(tokenised([text for caption, references in scored for text in (caption, *references)], java))
+    captions, references = zip(*[(next(texts), [next(texts) for _ in some]) for _, some in scored], strict=True)
+    scores, protocol = caption_scores(captions, references, java), {"tokeniser": "PTB" if java else "pattern"}
+    if quick:
+        return scores, {}, protocol
+    constant = best_constant(references)
+    chance = caption_scores([constant] * len(captions), references, meteor=False)
+    return scores, chance, protocol | {"constant_caption": constant}

@@ -1,0 +1,12 @@
+# Action recognition, with the whole model trained. It also classifies pictures.
+task: {name: classification, label_smoothing: 0.1}
+stages:
+  finetune:
+    steps: 2000
+    global_batch_size: 64
+    group_size: 8
+    groups_per_pass: 4
+    learning_rate: 0.0001
+    objectives: {classes: 1}
+    learning_rate_scales: {head: 10}
+trainer: {validate_every: 250}

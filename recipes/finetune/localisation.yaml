@@ -1,0 +1,12 @@
+# Step localisation, as on CrossTask.
+task: {name: localisation}
+stages:
+  finetune:
+    steps: 2000
+    global_batch_size: 64
+    group_size: 8
+    groups_per_pass: 4
+    learning_rate: 0.0001
+    objectives: {steps: 1}
+    learning_rate_scales: {head: 10}
+trainer: {validate_every: 250}
