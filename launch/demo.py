@@ -3,8 +3,11 @@
 import logging
 from pathlib import Path
 
+import torch
+
 from datamodules.files import make_writable_folder
 from datamodules.media import Encoding
+from datamodules.parallel import available_cores
 from datamodules.preparing import prepare
 from datamodules.shards.manifest import MANIFEST_NAME
 from launch.demo_clips import FPS, SIZE, shuffled_scenes, write_clips
@@ -24,8 +27,13 @@ def demo(architecture: str, out: Path, steps: int | None = None) -> Result | Non
     training, held_out = demo_shards(out)
     run = out / (f"run-{architecture}-{steps}" if steps else f"run-{architecture}")
     overrides = {"trainer.steps": steps, "trainer.log_every": 25, "wandb.mode": "offline"}
-    if not train(f"{architecture}/tiny", training, run, overrides).finished:
-        return None
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, min(threads, available_cores() - 1)))  # Decoding keeps one core busy.
+    try:
+        if not train(f"{architecture}/tiny", training, run, overrides).finished:
+            return None
+    finally:
+        torch.set_num_threads(threads)
     return evaluate_retrieval(run, held_out)
 
 

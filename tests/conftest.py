@@ -75,6 +75,12 @@ def unbroken(features, tmp_path_factory):
     return out
 
 
+@pytest.fixture
+def without_java(monkeypatch):
+    """METEOR takes ten seconds to start."""
+    monkeypatch.setattr("pipeline.tasks.captioning.has_java", lambda: False)
+
+
 @pytest.fixture(autouse=True)
 def _own_caches(tmp_path_factory, monkeypatch, request):
     base = tmp_path_factory.getbasetemp() / "caches" / f"{hash(request.node.nodeid):x}"
@@ -98,6 +104,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+def pytest_collection_modifyitems(items):
+    """Files that start ranks go first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 def pytest_collection_finish():

@@ -1,8 +1,8 @@
-"""The bounds of docs/large-datasets.md that do not depend on a machine's speed."""
+"""The bounds of docs/large-datasets.md and docs/speed.md that do not depend on a machine's speed."""
 
 import pytest
 
-from benchmarks import data_scale
+from benchmarks import data_scale, retrieval_scale
 
 pytestmark = pytest.mark.acceptance
 
@@ -15,3 +15,10 @@ def test_planning_and_a_worker_keep_to_their_memory(tmp_path):
 def test_remote_reads_fetch_little_more_than_is_used(tmp_path):
     assert data_scale.fetched_by_ranks(tmp_path)["fetched_over_stored"] < 1.5
     assert data_scale.remote_clips(tmp_path, rounds=1)["share_of_video_read"] < 0.1
+
+
+@pytest.mark.timeout(3600)
+def test_retrieval_over_100_000_videos_stays_under_2_gb(tmp_path):
+    figures = retrieval_scale.measure(tmp_path)
+    print(figures)
+    assert figures["videos"] == figures["queries"] == 100_000 and figures["gigabytes"] < 2

@@ -25,5 +25,5 @@ def test_a_short_demo_runs_offline_and_beats_chance(tmp_path, capfd, monkeypatch
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     status, output, errors = cli(capfd, "demo", "--out", tmp_path, "--steps", 50)
     assert status == 0, errors
-    model, chance = ([float(score) for score in line.split()[1:]] for line in output.splitlines()[-2:])
+    model, chance = ([float(score) for score in line.split()[1:]] for line in output.splitlines()[2:4])
     assert chance == [1, 5, 10, 50.5] and model[2] >= 3 * chance[2]

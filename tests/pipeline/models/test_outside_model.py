@@ -9,6 +9,7 @@ import pytest
 
 import pipeline
 from datamodules import UserError
+from tests.downstream import CORE_TASKS, FineTune, score, write_coded
 from tests.every_model import ShortRun
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, launch
 from tests.support import assert_close_curves
@@ -18,6 +19,7 @@ RECIPE = str(EXAMPLE / "recipe.yaml")
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_java")
 def test_the_example_trains_alike_under_all_three_strategies(features, tmp_path, monkeypatch):
     assert len((EXAMPLE / "two_towers.py").read_text().splitlines()) < 150
     with pytest.raises(UserError, match="install the package that offers it"):
@@ -36,6 +38,11 @@ def test_the_example_trains_alike_under_all_three_strategies(features, tmp_path,
     for case in cases:
         assert_close_curves(case.out, tmp_path / "one")
     assert pipeline.evaluate_retrieval(tmp_path / "zero3", features, workers=0).clips > 60
+    stories = write_coded(tmp_path / "stories", 6, seed=0)
+    init = ShortRun(RECIPE, stories, tmp_path / "init")
+    init()
+    for task in CORE_TASKS:
+        assert score(task, FineTune(task, init.out, stories, tmp_path / task)(), stories).queries >= 6
 
 
 def test_a_recipe_cannot_name_code_to_run(tmp_path):

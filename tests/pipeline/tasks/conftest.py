@@ -2,14 +2,11 @@ from functools import cache
 
 import pytest
 
-from pipeline.tasks import captioning
 from tests.downstream import export_new, write_coded, write_drawn
 
 
 @pytest.fixture(autouse=True)
-def _without_java(monkeypatch):
-    """METEOR takes ten seconds to start. test_metrics.py covers it."""
-    monkeypatch.setattr(captioning, "has_java", lambda: False)
+def _quick_captions(without_java): ...
 
 
 @pytest.fixture(scope="session")

@@ -118,3 +118,14 @@ def test_cached_beam_search_equals_the_uncached(model, stories, untrained):
     assert search("cached", *cached) == search("whole", whole, [history])
     torch.testing.assert_close(logits["cached"], logits["whole"], atol=1e-3, rtol=1e-4)
     assert len(logits["cached"]) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", CORE_TASKS)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_gpu_follows_the_cpu(model, task, stories, untrained, tmp_path):
+    settings = {"model.dropout": 0, "trainer.precision": "fp32"}
+    on_cpu = FineTune(task, untrained(model, stories), stories, tmp_path / "cpu", settings)
+    run = on_cpu.into(tmp_path / "cuda", {"trainer.accelerator": "cuda"})()
+    assert [row["loss"] for row in curve(run)] == pytest.approx([row["loss"] for row in curve(on_cpu())], rel=0.02)
+    assert score(task, run, stories, device="cuda").queries == score(task, run, stories).queries

@@ -66,25 +66,29 @@ def test_a_retrieval_model_classifies_localises_and_chooses_zero_shot(retriever,
         assert result.scores[name] > result.chance[name] + 20
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.acceptance)
+
+
 @pytest.mark.parametrize(
     ("recipe", "model", "overrides", "least"),
     [
-        ("retrieval", "cbt", steps(60), {"R@10": 70}),
         ("classification", "vlm", steps(25) | {"task.clip_seconds": 2, "task.test_clips": 3}, {"top1": 90}),
-        ("classification", "victor", steps(80) | {"task.kinds": ["step"], "task.multi_label": True}, {"mAP": 80}),
-        (
+        ("segmentation", "univl", steps(50), {"frame_accuracy": 90}),
+        ("localisation", "vlm", steps(60), {"recall": 85}),
+        ("captioning", "univl", steps(100), {"CIDEr": 6}),
+        long("retrieval", "cbt", steps(60), {"R@10": 70}),
+        long("classification", "victor", steps(80) | {"task.kinds": ["step"], "task.multi_label": True}, {"mAP": 80}),
+        long(
             "multi_level",
             "victor",
             steps(25) | {"task.kinds": ["shade", "ground"]},
             {"shade/top1": 90, "ground/top1": 90},
         ),
-        ("segmentation", "univl", steps(50), {"frame_accuracy": 90}),
-        ("localisation", "vlm", steps(60), {"recall": 85}),
-        ("captioning", "univl", steps(100), {"CIDEr": 6}),
-        ("captioning", "vlm", steps(120), {"CIDEr": 6}),
-        ("moments", "hero", steps(150), {"R@1 IoU 0.7": 50, "corpus/R@10 IoU 0.7": 50}),
-        ("anticipation", "cbt", steps(80) | {"task.observed_seconds": 1, "task.gap_seconds": 0}, {"top1": 55}),
-        ("recommendation", "victor", steps(80), {"R@5": 60}),
+        long("captioning", "vlm", steps(120), {"CIDEr": 6}),
+        long("moments", "hero", steps(150), {"R@1 IoU 0.7": 50, "corpus/R@10 IoU 0.7": 50}),
+        long("anticipation", "cbt", steps(80) | {"task.observed_seconds": 1, "task.gap_seconds": 0}, {"top1": 55}),
+        long("recommendation", "victor", steps(80), {"R@5": 60}),
     ],
 )
 def test_a_tiny_model_learns(recipe, model, overrides, least, untrained, coded, held_out, tmp_path):
@@ -105,8 +109,8 @@ def test_a_linear_probe_learns_and_changes_nothing_else(untrained, coded, held_o
     ("recipe", "model", "kinds", "count"),
     [
         ("qa", "univl", ["open", "blank"], 60),
-        ("qa", "hero", ["choice"], 200),
-        ("inference", "hero", ["statement"], 200),
+        long("qa", "hero", ["choice"], 200),
+        long("inference", "hero", ["statement"], 200),
     ],
 )
 def test_questions_are_answered(recipe, model, kinds, count, untrained, coded, held_out, tmp_path):
@@ -115,6 +119,7 @@ def test_questions_are_answered(recipe, model, kinds, count, untrained, coded, h
     assert all(result.scores[f"{kind}/accuracy"] >= result.chance[f"{kind}/accuracy"] + 25 for kind in kinds)
 
 
+@pytest.mark.acceptance
 def test_a_sentiment_is_read_from_the_video_and_its_transcript(untrained, coded, held_out, tmp_path):
     run = FineTune("regression", untrained("univl", coded), coded, tmp_path, steps(70) | {"task.subtitles": True})()
     heard, deaf = (score("regression", run, held_out, {"subtitles": hears}) for hears in (True, False))
@@ -144,7 +149,7 @@ def test_a_cover_finds_its_video(untrained, coded, held_out, tmp_path):
     assert after.scores["R@5"] > max(70, 2 * before.scores["R@5"], 5 * after.chance["R@5"])
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_vatt_classifies_sound_files_and_pictures(untrained, stories, tmp_path):
     for split, count, seed in (("train", 6, 0), ("test", 3, 1)):
         write_sounds_and_pictures(tmp_path / split, count, seed)
