@@ -19,7 +19,7 @@ from pipeline.exporting import write_export
 from pipeline.training.starting import new_model
 
 _SHARD_RECORDS = 2000
-_FEATURES = Extractor("toy", "drawn", 16)
+_FEATURES = Extractor("toy", "drawn", 16, rate=2)
 _WIDE_EMBEDDINGS = {"model.width": 32, "model.embedding_width": 768, "model.text_layers": 1, "model.queue_size": 16}
 """A narrow VICTOR whose embeddings are as wide as a paper-sized model's, as only those grow with the set."""
 
@@ -29,7 +29,7 @@ def write_videos(folder: Path, videos: int) -> None:
     rng = np.random.default_rng(0)
 
     def video(number: int) -> tuple[Record, dict[str, bytes | Path]]:
-        record = Record(f"v{number}", (Caption(" ".join(f"{number:06d}")),), duration=2)
+        record = Record(f"v{number}", (Caption(" ".join(f"{number:06d}")),), duration=1)
         return record, {"toy.npy": encode_features(rng.normal(size=(2, _FEATURES.width)))}
 
     folder.mkdir()

@@ -131,6 +131,7 @@ def _preview(parser: ArgumentParser) -> None:
     parser.add_argument("--out", default="preview.html", help="the page to write")
     parser.add_argument("--samples", type=PositiveInt, default=12, help="how many records to show")
     parser.add_argument("--stage", help="the stage whose objectives corrupt them (the last)")
+    parser.add_argument("--init", help="for a fine-tuning recipe, the run or export that it starts from")
 
 
 def _train(parser: ArgumentParser) -> None:

@@ -135,7 +135,13 @@ def run_preview(options: Any) -> None:
     from pipeline.previewing import preview
 
     preview(
-        options.recipe, options.shards, options.out, options.overrides, samples=options.samples, stage=options.stage
+        options.recipe,
+        options.shards,
+        options.out,
+        options.overrides,
+        samples=options.samples,
+        stage=options.stage,
+        init=options.init,
     )
     print(f"Wrote {options.samples} samples to {options.out}")
 

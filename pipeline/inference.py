@@ -100,7 +100,14 @@ class Model(SavedModel):
     ) -> list[tuple[str, Any]]:
         shards = videos if isinstance(videos, ShardSet) else VideoFiles.of(videos)
         model = reading_any(self, shards) if shards is videos else self._for_files
-        viewer, network = self._task(task).viewer(open_reader(model.spec, shards)), self._network(model)
+        try:
+            viewer = self._task(task).viewer(open_reader(model.spec, shards, "video"))
+        except UserError as error:
+            if shards is videos:
+                raise
+            needs = f"this {self.spec.architecture} reads a stream that only shards hold"
+            raise UserError(f"{needs}, so `vidlang prepare` the videos first. Then: {error}") from error
+        network = self._network(model)
 
         def read(_: int, stored: Any) -> list[_Video]:
             return [_Video(stored.record.video_id, viewer.see(stored, [(0.0, stored.record.duration)], None))]

@@ -16,10 +16,9 @@ from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from datamodules.training_data import BatchBuilder, VideoTextDataModule
 from pipeline.config.parsing import require_known
-from pipeline.config.recipe import load_recipe
 from pipeline.preview_page import Previewed, page
 from pipeline.training.stage import builder_for
-from pipeline.training.starting import new_model
+from pipeline.training.starting import first_model, recipe_for
 from pipeline.video_input import open_reader
 
 MOST_SAMPLES = 200
@@ -33,9 +32,10 @@ def preview(
     *,
     samples: int = 12,
     stage: str | None = None,
+    init: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write the page to the file `out`. `stage` is the recipe's last unless it is named."""
-    resolved, out = load_recipe(recipe, overrides), Path(out)
+    resolved, out = recipe_for(recipe, overrides, init, None), Path(out)
     stage = stage or list(resolved.stage_steps())[-1]
     require_known([stage], resolved.stages, "", "stage")
     if not 1 <= samples <= MOST_SAMPLES:
@@ -44,7 +44,7 @@ def preview(
         raise UserError(f"--out is {out}; name the page to write, such as preview.html")
     make_writable_folder(out.parent)
     shard_set = ShardSet(shards)
-    model, objectives = new_model(resolved, shard_set), list(resolved.stages[stage].weights)
+    model, objectives = first_model(resolved, shard_set, init), list(resolved.stages[stage].weights)
     builder = builder_for(resolved, resolved.data_in(stage), model, open_reader(model.spec, shard_set), objectives)
     trainer, plan = resolved.trainer, BatchPlan(samples, samples)
     data = VideoTextDataModule(

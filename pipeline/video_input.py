@@ -57,8 +57,9 @@ def reading_any(model: SavedModel, shards: ShardSet, allow_other_extractor: bool
     return with_backbone_if_needed(SavedModel(replace(model.spec, video=video), model.weights, model.text), shards)
 
 
-def open_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
-    if spec.task and spec.task.config.modality == "audio":
+def open_reader(spec: ModelSpec, shards: ShardSet, modality: str | None = None) -> ClipReader:
+    """`modality` is that of the model's own task unless it is given."""
+    if (modality or (spec.task and spec.task.config.modality)) == "audio":
         if not shards.has_sound:
             raise UserError(f"the model listens, and {shards.location} has no sound; prepare files that have it")
         return SoundReader(_grid(spec.video, spec.video.rate), spec.data.sample_rate)

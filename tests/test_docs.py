@@ -11,6 +11,9 @@ import pytest
 from launch.arguments import build_parser
 from launch.cli import split_overrides
 from pipeline import load_recipe
+from pipeline.config.recipe import shipped_recipes
+from pipeline.config.task import TaskConfig
+from pipeline.tasks.registry import TASKS
 from tests.every_model import MODELS
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +27,12 @@ def test_every_recipe_key_is_documented(model):
     sections = [value for value in (*vars(recipe).values(), *recipe.stages.values()) if dataclasses.is_dataclass(value)]
     keys = {field.name for section in sections for field in dataclasses.fields(section)}
     assert len(keys) > 50 and not {key for key in keys if not re.search(rf"[`.]{key}`", text)}
+
+
+def test_every_task_its_keys_and_its_recipes_are_documented():
+    recipes = [name.removeprefix("finetune/") for name in shipped_recipes() if re.search("^finetune|_", name)]
+    names = [*TASKS, *recipes, *(field.name for field in dataclasses.fields(TaskConfig))]
+    assert not [name for name in names if not re.search(rf"[`/]{name}`", (ROOT / "docs" / "tasks.md").read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

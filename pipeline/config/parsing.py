@@ -4,7 +4,8 @@ import dataclasses
 import difflib
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Any, TypeVar, get_type_hints
+from types import UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
@@ -36,6 +37,9 @@ def parse_section(section: type[T], values: Any, name: str) -> T:
         raise UserError(f"the recipe lacks {name}.{missing[0]}; add it")
     typed = {}
     for key, value in values.items():
+        if _is_typed(value, types[key]):  # The parser takes milliseconds a key, and a job reads many sections.
+            typed[key] = value
+            continue
         try:
             typed[key] = parser.parse_object({key: value})[key]
             fits = typed[key] is not None or type(None) in getattr(types[key], "__args__", ())
@@ -45,6 +49,14 @@ def parse_section(section: type[T], values: Any, name: str) -> T:
             expected = types[key].__name__ if isinstance(types[key], type) else str(types[key]).replace("typing.", "")
             raise UserError(f"{name}.{key} is {value!r}; it must be {expected}")
     return section(**typed)
+
+
+def _is_typed(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is Literal:
+        return value in get_args(hint)
+    if get_origin(hint) is UnionType:
+        return not isinstance(value, str) and type(value) in get_args(hint)  # Text may spell null.
+    return type(value) is hint
 
 
 @cache

@@ -231,7 +231,8 @@ class TaskBuilder:
         return self.task.collate([case for group in groups for case in group], len(groups))
 
     def previewed(self, case: Case) -> dict[str, Any]:
-        return {"video": case.seen[0].video, "given": str(case.example.given), "target": str(case.example.target)}
+        seen, example = case.seen[0], case.example
+        return {"video": seen.video, "speech": list(seen.speech), "given": example.given, "target": example.target}
 
 
 def span_of(item: Item, duration: float) -> Span:

@@ -132,7 +132,8 @@ def evaluate(
         saved = reading_any(found.model(), shard_set, allow_other_extractor)
         shard_set.require_whole()
         ready = task_on(saved, task, shard_set, settings or {}, workers)
-        evaluation = Evaluation(ready, shard_set, open_reader(saved.spec, shard_set), workers, batch_size)
+        reader = open_reader(saved.spec, shard_set, ready.config.modality)
+        evaluation = Evaluation(ready, shard_set, reader, workers, batch_size)
         return evaluation, saved.build().to(cluster.device), found.location
 
     evaluation, network, checkpoint = cluster.on_every_rank(set_up)

@@ -77,4 +77,4 @@ class ImageRetrieval(Retrieval):
             raise UserError("image_retrieval needs the pictures, under their videos' ids; add --task.pictures SHARDS")
         shards = ShardSet(self.config.pictures)
         numbers = {stored.key: number for number, stored in enumerate(shards)}
-        return shards, numbers, self.viewer(open_reader(self.spec, shards))
+        return shards, numbers, self.viewer(open_reader(self.spec, shards, "video"))

@@ -32,11 +32,14 @@ _PAIRS_AT_ONCE = 512
 class Matcher:
     spec: ModelSpec
     transfer: Transfer
+    task: str = "retrieval"
+    """A head that was fine-tuned for this task serves, as does one for retrieval."""
 
     @property
     def trained(self) -> list[str]:
         """The ways of matching that fine-tuning trained."""
-        return [name for name in self.spec.task.objectives if name in (EMBEDDINGS, PAIRS)] if self.spec.task else []
+        tuning = self.spec.task
+        return tuning.objectives if tuning and tuning.config.name in ("retrieval", self.task) else []
 
     @property
     def own_embeddings(self) -> bool:

@@ -85,8 +85,10 @@ class Ranked(NamedTuple):
         cls, queries: Rows, clips: Rows, clip_of: Tensor, device: torch.device, watch: Watch = iter
     ) -> Ranked:
         """The same from dot products, of which it holds one tile at a time."""
-        pairs = zip(_tiles(queries, device), _tiles([clips[n] for n in clip_of.tolist()], device), strict=True)
-        own = _ordered(torch.cat([(left * right).sum(1).float() for (_, left), (_, right) in pairs]))
+        own = torch.empty(len(queries), device=device)  # Small results kept between the tiles would fragment the heap.
+        matched = _tiles([clips[clip] for clip in clip_of.tolist()], device)
+        for (rows, some), (_, theirs) in zip(_tiles(queries, device), matched, strict=True):
+            own[rows] = _ordered((some * theirs).sum(1).float())
         clip_of = clip_of.to(device)
         best = own.new_full((len(clips),), -torch.inf).scatter_reduce(0, clip_of, own, "amax")
         by_query, by_clip = clip_of.new_zeros(2, len(queries)), clip_of.new_zeros(2, len(clips))

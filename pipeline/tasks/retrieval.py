@@ -30,7 +30,7 @@ class Retrieval(Task):
 
     @property
     def matcher(self) -> Matcher:
-        return Matcher(self.spec, self.transfer)
+        return Matcher(self.spec, self.transfer, self.config.name)
 
     @classmethod
     def items(cls, record: Record) -> Sequence[Item]:

@@ -20,7 +20,6 @@ from datamodules.shards import storage
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision, pick_device
-from pipeline.exporting import find_model
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
@@ -35,7 +34,7 @@ from pipeline.training.preflight import Preflight
 from pipeline.training.reporting import Reporter
 from pipeline.training.run_folder import RunFolder
 from pipeline.training.stage import fit_stage, quiet_lightning, training_precision
-from pipeline.training.starting import adopted_model, initialised_model, new_model, recipe_for, resized_model
+from pipeline.training.starting import adopted_model, first_model, recipe_for, resized_model
 from pipeline.training.state import LoopState
 from pipeline.training.supervisor import Run
 from pipeline.training.tracking import Tracker
@@ -224,8 +223,7 @@ class Job:
         recipe = self.recipe
         if checkpoint is None:
             state = LoopState(recipe.stage_steps())
-            saved = None if self.init is None else find_model(self.init).model()
-            model = new_model(recipe, shards) if saved is None else initialised_model(saved, recipe, shards)
+            model = first_model(recipe, shards, self.init)
         else:
             state = continued_state(checkpoint, recipe, shards, self.allow_changes, self.extend)
             model = self._continued_model(checkpoint, shards)

@@ -52,6 +52,10 @@ def recipe_for(
     return load_recipe(recipe, overrides, inherited)
 
 
+def first_model(recipe: Recipe, shards: ShardSet, init: Location | None) -> SavedModel:
+    return new_model(recipe, shards) if init is None else initialised_model(find_model(init).model(), recipe, shards)
+
+
 def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None = None) -> SavedModel:
     """The same weights on every rank, drawn from the run's seed."""
     video, source, architecture = recipe.video, recipe.model.text_weights, find_architecture(recipe.architecture)

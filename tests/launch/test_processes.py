@@ -82,6 +82,7 @@ def test_a_mistake_on_two_ranks_is_one_message(tmp_path):
     assert "found no shards" in message
 
 
+@pytest.mark.acceptance
 def test_two_torchrun_nodes_recover_from_a_killed_rank(features, tmp_path, unbroken_on_two):
     run = tmp_path / "run"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]

@@ -44,7 +44,7 @@ def test_it_needs_no_download_and_no_training_and_is_the_same_stored_or_on_the_f
     assert pipeline.export(tmp_path / "live", tmp_path / "export").spec.extractor.weights == "none"
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_sharded_ranks_run_it_alone_or_beside_a_backbone_that_learns(videos, tmp_path):
     backbones = {"alone": COLOURS, "beside": COLOURS | {"video.backbone": "tiny+colours", "video.train_backbone": True}}
     cases = {

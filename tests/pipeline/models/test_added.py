@@ -170,7 +170,7 @@ def test_a_run_of_one_task_a_step_resumes_exactly(features, tmp_path):
     assert_identical_runs(tmp_path / "resumed", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_added_objectives_and_idle_heads_mean_the_same_under_every_strategy(features, tmp_path):
     settings = TOY | MIXED | NO_DROPOUT
     ShortRun("univl", features, tmp_path / "one", settings)()

@@ -9,11 +9,15 @@ from tests.every_model import MODELS, ShortRun
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, launch
 from tests.support import curve, saved_tensors
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("model", MODELS)]
+pytestmark = pytest.mark.slow
 
 SHARDED = ("fsdp", "zero3")
 
 
+# HERO has idle heads in each step, and VICTOR state that no gradient trains.
+@pytest.mark.parametrize(
+    "model", [m if m in ("hero", "victor") else pytest.param(m, marks=pytest.mark.acceptance) for m in MODELS]
+)
 def test_two_ranks_agree_with_one_process(model, narrated, tmp_path):
     ShortRun(model, narrated, tmp_path / "one", NO_DROPOUT)()
     cases = [
@@ -27,6 +31,7 @@ def test_two_ranks_agree_with_one_process(model, narrated, tmp_path):
 
 
 @pytest.mark.acceptance
+@pytest.mark.parametrize("model", MODELS)
 def test_sharded_half_precision_with_recomputation_stays_near_fp32(model, narrated, tmp_path):
     short = NO_DROPOUT | {"trainer.steps": 2, "stages.all.tasks": {}, "stages.all.learning_rate": 1e-6}
     ShortRun(model, narrated, tmp_path / "one", short)()

@@ -254,7 +254,7 @@ def test_the_heads_gradients_with_accumulation_equal_the_full_batchs(narrated, t
     assert_same_gradients(tmp_path / "accumulated", as_one_group(narrated, tmp_path / "whole"))
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_the_shared_transformer_and_frozen_words_give_the_full_batchs_gradients_on_ranks(narrated, tmp_path):
     settings = AGNOSTIC | {"model.word_vectors": str(write_word2vec(tmp_path / "words.bin", 32)[0])}
     cases = [

@@ -101,3 +101,16 @@ def test_the_command_needs_init_and_runs_a_published_recipe(held_out, untrained,
     assert status == 0 and lines(tmp_path / "metrics.jsonl")[0]["loss/embeddings"] > 0, errors
     embeddings = pipeline.load(tmp_path).embed_texts(["a red circle"])
     assert embeddings.norm().item() == pytest.approx(1)
+
+
+def test_a_preview_shows_the_examples_of_a_task(stories, untrained, tmp_path, capfd):
+    page = tmp_path / "page.html"
+    flags = "--shards", stories, "--init", untrained("univl", stories), "--out", page, "--task.kinds", "[blank]"
+    status, _, errors = cli(capfd, "preview", "finetune/qa", *flags, "--samples", 2)
+    assert status == 0 and page.read_text().count("on ___") == 2, errors
+
+
+def test_a_model_that_listens_is_still_scored_on_frames_elsewhere(stories, untrained, tmp_path):
+    run = FineTune("audio", untrained("vatt", stories), stories, tmp_path, {"task.kinds": ["step"]})()
+    inputs = [score(task, run, stories).protocol["inputs"] for task in ("classification", "retrieval")]
+    assert inputs == [["sound"], ["frames"]]

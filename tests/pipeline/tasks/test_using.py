@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -110,3 +111,10 @@ def test_the_readmes_example_and_the_cards_run_against_an_export(captioner, few,
         code = re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1]
         exec(code.replace("THIS_MODEL", "model"), {})
         assert repr(pipeline.load("model").caption("clip.mp4")) in capsys.readouterr().out
+
+
+def test_a_model_that_needs_a_stored_stream_asks_for_shards(few, untrained):
+    model = pipeline.load(untrained("decembert", few[1]))
+    model = replace(model, spec=replace(model.spec, data=replace(model.spec.data, dense_captions="auto")))
+    with pytest.raises(UserError, match=r"only shards hold.* has no dense captions"):
+        model.score(TEXTS, few[0])

@@ -16,7 +16,10 @@ from tests.support import curve, lines, saved_steps, saved_tensors, train_toy, w
 
 
 @pytest.mark.slow
-def test_a_loss_that_is_not_finite_on_one_rank_makes_all_skip_the_step(features, tmp_path):
+@pytest.mark.parametrize(
+    "names", ["ddp fsdp zero2", pytest.param("ddp zero1 zero3 zero2_bf16", marks=pytest.mark.acceptance)]
+)
+def test_a_loss_that_is_not_finite_on_one_rank_makes_all_skip_the_step(features, tmp_path, names):
     settings = NO_DROPOUT | {
         "stages.encoders.steps": 0,
         "trainer.steps": 4,
@@ -27,6 +30,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_makes_all_skip_the_step(features,
     cases = [
         Case(features, tmp_path / name, settings | extra, [Poison((3,), rank=1), RecordKeys(tmp_path / f"{name}-keys")])
         for name, extra in variants.items()
+        if name in names.split()
     ]
     launch(2, *cases)
     for case in cases:

@@ -92,7 +92,7 @@ def survives_kills(features, folder, ranks, extra):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["ddp", "fsdp", "zero2", *(pytest.param(n, marks=pytest.mark.acceptance) for n in ("zero1", "zero3"))]
+    "name", ["fsdp", *(pytest.param(n, marks=pytest.mark.acceptance) for n in ("ddp", "zero1", "zero2", "zero3"))]
 )
 def test_sigkill_even_during_a_save_ends_bit_identical(features, tmp_path, name):
     survives_kills(features, tmp_path, 2, STRATEGIES[name])

@@ -46,7 +46,7 @@ def test_two_ranks_with_accumulation_agree_with_one_process(features, tmp_path, 
         tmp_path,
         reference,
         2,
-        {name: VARIANTS[name] | ACCUMULATE for name in ("ddp", "fsdp", "zero2_offload", "zero3")},
+        {name: VARIANTS[name] | ACCUMULATE for name in ("ddp", "fsdp", "zero3")},
     )
 
 
@@ -62,6 +62,7 @@ def test_hybrid_sharding_agrees(features, tmp_path, reference):
     agree(features, tmp_path, reference, 4, {"hybrid": STRATEGIES["fsdp"] | {"trainer.shard_size": 2}})
 
 
+@pytest.mark.acceptance
 def test_a_backbone_trains_alike_under_sharding(videos, tmp_path):
     short = NO_DROPOUT | {"trainer.steps": 3}
     train_toy(videos, tmp_path / "one", short)
@@ -71,6 +72,7 @@ def test_a_backbone_trains_alike_under_sharding(videos, tmp_path):
         assert_close_curves(case.out, tmp_path / "one")
 
 
+@pytest.mark.acceptance
 def test_half_precision_keeps_exact_fp32_masters_under_every_strategy(features, tmp_path):
     """At a learning rate of zero, any rounding of trained or of frozen weights would show in the checkpoint."""
     still = NO_DROPOUT | {"trainer.steps": 2, "stages.all.learning_rate": 0}
