@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if _is_first_rank() or not error.on_every_rank:
             print(f"vidlang: {error}", file=sys.stderr)
         return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.GAVE_UP
+    except BrokenPipeError:  # As after `| head`. Python would meet it again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             raise

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(5400)]
 
 
-def test_univl_small_learns_retrieval(shared, tmp_path):
+def test_univl_small_learns_retrieval_captions_and_categories(shared, tmp_path):
     frames = shared / "data" / "videos" / "msrvtt_keyframes"
     for split in ("train", "validate", "test"):
         with tarfile.open(frames / f"{split}.tar.gz") as archive:
@@ -23,12 +23,11 @@ def test_univl_small_learns_retrieval(shared, tmp_path):
         "INFO": str(frames / "videodatainfo.json.gz"),
         "TEST_LIST": str(shared / "data" / "annotations" / "msrvtt" / "MSRVTT_JSFUSION_test.csv"),
     }
-    commands = re.search(r"```sh\n(.*?)```", (Path(__file__).parents[2] / "docs" / "msrvtt.md").read_text(), re.DOTALL)[
-        1
-    ]
-    output = subprocess.run(
-        ["bash", "-ec", commands], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, check=True
-    ).stdout
-    scores = json.loads(output.splitlines()[-1])
-    print(scores)
-    assert (scores["queries"], scores["clips"]) == (454, 454) and scores["R@10"] >= 28
+    page = (Path(__file__).parents[2] / "docs" / "msrvtt.md").read_text()
+    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, check=True)
+    retrieval, captions, categories = (json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{"))
+    print(retrieval, captions, categories)
+    assert (retrieval["queries"], retrieval["clips"]) == (454, 454) and retrieval["R@10"] >= 28
+    assert captions["CIDEr"] > captions["chance"]["CIDEr"]
+    assert categories["protocol"]["classes"] == 20 and categories["top1"] > categories["chance"]["top1"]
