@@ -28,7 +28,7 @@ def write_videos(folder: Path, videos: int) -> None:
     """Each has features and a caption of its own."""
     rng = np.random.default_rng(0)
 
-    def video(number: int) -> tuple[Record, dict[str, bytes | Path]]:
+    def video(number: int) -> tuple[Record, dict[str, bytes]]:
         record = Record(f"v{number}", (Caption(" ".join(f"{number:06d}")),), duration=1)
         return record, {"toy.npy": encode_features(rng.normal(size=(2, _FEATURES.width)))}
 

@@ -23,9 +23,7 @@ def test_a_drawn_clip_shows_and_sounds_as_its_caption_says(drawn):
 @pytest.mark.slow
 def test_a_short_demo_runs_offline_and_beats_chance(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("launch.demo.HELD_OUT", 40)
-    monkeypatch.setattr("launch.demo.shuffled_scenes", lambda seed: shuffled_scenes(seed)[:110])
-    status, output, errors = cli(capfd, "demo", "--out", tmp_path, "--steps", 40)
+    status, output, errors = cli(capfd, "demo", "--out", tmp_path, "--steps", 50)
     assert status == 0, errors
     model, chance = ([float(score) for score in line.split()[1:]] for line in output.splitlines()[2:4])
-    assert chance == [2.5, 12.5, 25, 20.5] and model[1] >= 3 * chance[1]
+    assert chance == [1, 5, 10, 50.5] and model[2] >= 3 * chance[2]
