@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.errors import BadSample
-from datamodules.record import Caption, Record
+from datamodules.record import Caption, Item, Record, Span
 
 _TELLING_WORDS = 4
 """A line this long that lies inside a caption gives it away."""
@@ -19,10 +19,14 @@ class Clip(NamedTuple):
     text: str
 
 
+def span_of(item: Item, duration: float) -> Span:
+    if item.start is None or item.end is None:
+        return 0.0, duration
+    return max(0.0, item.start), min(item.end, duration)
+
+
 def clip_of(caption: Caption, duration: float) -> Clip:
-    if caption.start is None or caption.end is None:
-        return Clip(0.0, duration, caption.text)
-    return Clip(max(0.0, caption.start), min(caption.end, duration), caption.text)
+    return Clip(*span_of(caption, duration), caption.text)
 
 
 def widen(captions: Sequence[Caption], centre: int, min_seconds: float, duration: float) -> Clip:

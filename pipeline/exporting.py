@@ -21,6 +21,7 @@ from pipeline.weights import read_foreign_weights
 
 FORMAT_VERSION = 1
 WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME = "model.safetensors", "config.json", "tokenizer.json"
+Location = str | os.PathLike[str]
 CARD_NAME = "README.md"
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 

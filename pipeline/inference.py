@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from datamodules.shards.writer import Problem
 from datamodules.video_files import VideoFiles
 from pipeline.config.task import FineTuning
 from pipeline.devices import inferring, pick_device
-from pipeline.exporting import find_model
+from pipeline.exporting import Location, find_model
 from pipeline.models.base import Network
 from pipeline.models.transfer import Seen
 from pipeline.saved_model import SavedModel
@@ -30,7 +29,6 @@ from pipeline.tasks.sweep import batches_of, readable
 from pipeline.tasks.tuning import settings_for
 from pipeline.video_input import open_reader, reading_any
 
-Location = str | os.PathLike[str]
 Videos = Location | Sequence[Location] | ShardSet
 """Video or picture files, a folder of them, or shards."""
 

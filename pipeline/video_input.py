@@ -66,6 +66,18 @@ def open_reader(spec: ModelSpec, shards: ShardSet, modality: str | None = None) 
     return find_architecture(spec.architecture).clip_reader(spec, shards, _video_reader(spec, shards))
 
 
+def source_of(reader: ClipReader) -> str:
+    """What a reader reads, in words."""
+    video = getattr(reader, "video", reader)
+    return (
+        "sound"
+        if isinstance(video, SoundReader)
+        else "stored features"
+        if isinstance(video, FeatureReader)
+        else "frames"
+    )
+
+
 def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
     video, expected = spec.video, spec.extractor
     if expected.name == PIXELS:

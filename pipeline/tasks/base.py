@@ -41,6 +41,10 @@ class Example(NamedTuple):
     """What else it is given, such as a question."""
     id: str | None = None
 
+    def with_one_target(self, rng: np.random.Generator) -> Example:
+        """Of one that has several, such as a clip's captions."""
+        return self._replace(target=[self.target[rng.integers(len(self.target))]])
+
 
 class Case(NamedTuple):
     """An example as it was read."""
@@ -233,12 +237,6 @@ class TaskBuilder:
     def previewed(self, case: Case) -> dict[str, Any]:
         seen, example = case.seen[0], case.example
         return {"video": seen.video, "speech": list(seen.speech), "given": example.given, "target": example.target}
-
-
-def span_of(item: Item, duration: float) -> Span:
-    if item.start is None or item.end is None:
-        return 0.0, duration
-    return max(0.0, item.start), min(item.end, duration)
 
 
 def in_batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from datamodules.clip_readers import Span
+from datamodules.clips import span_of
 from datamodules.errors import UserError
 from datamodules.loading import to_device
 from datamodules.record import Caption, Item, Record, Segment
@@ -17,7 +18,7 @@ from pipeline.models.registry import find_architecture
 from pipeline.models.transfer import CausalTransfer, Seen, Transfer
 from pipeline.objectives.completion import classification_loss
 from pipeline.objectives.targets import Targets
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, span_of
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch
 from pipeline.tasks.beam_search import BeamSearch
 from pipeline.tasks.caption_metrics import best_constant, caption_scores, has_java, tokenised
 from pipeline.tasks.sweep import Sweep
@@ -54,7 +55,7 @@ class Captioning(Task):
         return [Example(span, texts.get(span), id=ids.get(span)) for span in dict.fromkeys([*texts, *ids])]
 
     def drawn(self, example: Example, rng: np.random.Generator) -> Example:
-        return example._replace(target=[example.target[rng.integers(len(example.target))]])
+        return example.with_one_target(rng)
 
     def prepare(self) -> None:
         """A decoder that pre-training taught to write can be scored as it is."""

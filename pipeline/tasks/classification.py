@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.clip_readers import Span
+from datamodules.clips import span_of
 from datamodules.errors import UserError
 from datamodules.lazy import lazy
 from datamodules.record import Item, Record
 from pipeline.config.task import TaskConfig
 from pipeline.models.base import Losses, Network
 from pipeline.models.transfer import Inputs
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, group_means, in_batches, span_of
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, group_means
 from pipeline.tasks.heads import Classifier
 from pipeline.tasks.matching import Matcher
 from pipeline.tasks.ranking import Standing
@@ -116,10 +117,8 @@ class Classification(Task):
         if self.trained:
             logits = self.on_clips(network, seen, self.logits, at_once)
         else:
-            matcher, method = Matcher(self.spec, self.transfer), self._zero_shot_method()
-            logits = torch.cat(
-                [matcher.matrix(network, method, self._prompts, some).T for some in in_batches(seen, at_once)]
-            )
+            matcher = Matcher(self.spec, self.transfer)
+            logits = matcher.zero_shot(network, self.config.method, self._prompts, seen, at_once)
         parts = [
             part.sigmoid() if self.config.multi_label else part.softmax(1) for part in self._by_kind(logits.double())
         ]

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.clip_readers import FeatureReader
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish
 from datamodules.loading import DEADLINE_SECONDS
@@ -16,7 +15,7 @@ from datamodules.shards.shardset import ShardSet
 from datamodules.shards.writer import Problem
 from pipeline.config.parsing import parse_section
 from pipeline.config.sections import TrainerConfig, WandbConfig
-from pipeline.exporting import find_model
+from pipeline.exporting import Location, find_model
 from pipeline.models.base import Network
 from pipeline.tasks.base import Task
 from pipeline.tasks.ranking import Watch
@@ -24,14 +23,12 @@ from pipeline.tasks.sweep import BATCH_SIZE, Sweep
 from pipeline.tasks.tuning import task_on
 from pipeline.training.cluster import Cluster
 from pipeline.training.tracking import Tracker
-from pipeline.video_input import open_reader, reading_any
+from pipeline.video_input import open_reader, reading_any, source_of
 
 FORMAT_VERSION = 1
 RESULT_NAME, PREDICTIONS_NAME = "result.json", "predictions.jsonl"
 _DECIMALS = 4
 """Beyond these, a score can differ with the order in which a device adds."""
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,6 @@ class Evaluation:
 
     def _protocol(self, rate: float) -> dict[str, Any]:
         task, shards, spec = self.task, self.shards, self.task.spec
-        stored = isinstance(getattr(self.reader, "video", self.reader), FeatureReader)
-        source = "sound" if task.config.modality == "audio" else "stored features" if stored else "frames"
         return {
             "architecture": spec.architecture,
             "fine_tuned_for": spec.task and spec.task.config.name,
@@ -89,7 +84,7 @@ class Evaluation:
             "split": shards.split,
             "records": len(shards),
             "fingerprint": shards.fingerprint,
-            "inputs": [source, *["subtitles"] * task.config.subtitles],
+            "inputs": [source_of(self.reader), *["subtitles"] * task.config.subtitles],
             "extractor": str(spec.extractor),
             "rows_per_second": rate,
             "max_frames": spec.video.max_frames,

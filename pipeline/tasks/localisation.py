@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,7 +15,7 @@ from pipeline.models.base import Losses, Network
 from pipeline.models.transfer import Inputs, Texts
 from pipeline.objectives.completion import dot_products
 from pipeline.objectives.targets import Targets
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, in_batches
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch
 from pipeline.tasks.heads import Projection
 from pipeline.tasks.matching import COSINE_TEMPERATURE, Matcher
 from pipeline.tasks.sweep import Sweep
@@ -110,11 +109,9 @@ class Localisation(Task):
         if self.trained:
             texts = self._steps(network, to_device(Texts.of(steps), network.device)).cpu()
             return dot_products(self.on_clips(network, case.seen, self._frames, at_once), texts).numpy()
-        matcher = Matcher(self.spec, self.transfer)
-        method = matcher.direct_method(self.config.method)
-        return torch.cat(
-            [matcher.matrix(network, method, steps, some).T for some in in_batches(case.seen, at_once)]
-        ).numpy()
+        return (
+            Matcher(self.spec, self.transfer).zero_shot(network, self.config.method, steps, case.seen, at_once).numpy()
+        )
 
     def _frames(self, network: Any, inputs: Inputs) -> Tensor:
         return network.head["frame"](self.transfer.frame_states(network, inputs))

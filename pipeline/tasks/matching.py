@@ -57,14 +57,16 @@ class Matcher:
         """`auto` takes what fine-tuning trained, and embeddings where there is a choice."""
         can = {EMBEDDINGS: self.own_embeddings, PAIRS: self.own_pairs or issubclass(self._network_class, PairRanker)}
         ways = [*self.trained, *(way for way, able in can.items() if able)]
-        for way in (EMBEDDINGS, PAIRS) if asked == RERANK else [asked] if asked != "auto" or not ways else []:
+        if asked == "auto" and ways:
+            return ways[0]
+        for way in (EMBEDDINGS, PAIRS) if asked == RERANK else [asked]:
             if way not in ways:
                 what = "does not score pairs" if way == PAIRS else "does not embed texts and videos apart"
                 raise UserError(
                     f"this {self.spec.architecture} {what}; teach it with `vidlang train finetune/retrieval"
                     f"{'_pairs' if way == PAIRS else ''} --init MODEL --shards SHARDS --out RUN`"
                 )
-        return ways[0] if asked == "auto" else asked
+        return asked
 
     def direct_method(self, asked: str) -> str:
         """For where there is no list to re-rank."""
@@ -113,6 +115,13 @@ class Matcher:
             return network.score_pairs(texts, [one.clip for one in seen]).float().cpu()
         members = np.repeat(np.arange(len(texts)), len(seen)), np.tile(np.arange(len(seen)), len(texts))
         return self.listed(network, texts, seen, members).view(len(texts), len(seen))
+
+    def zero_shot(
+        self, network: Network, asked: str, texts: Sequence[np.ndarray], seen: Sequence[Seen], at_once: int
+    ) -> Tensor:
+        """`(clips, texts)`, for a task that has no head and words its candidates instead."""
+        method = self.direct_method(asked)
+        return torch.cat([self.matrix(network, method, texts, some).T for some in in_batches(seen, at_once)])
 
     def listed(self, network: Network, texts: Sequence[np.ndarray], seen: Sequence[Seen], members: Members) -> Tensor:
         """`(pairs,)` on the CPU, for the pairs listed. A backbone sees each clip once."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from datamodules.clips import span_of
 from datamodules.errors import UserError
 from datamodules.loading import to_device
 from datamodules.record import Item, Record
@@ -19,7 +20,7 @@ from pipeline.models.hero.batch import filled_rows
 from pipeline.models.hero.transfer import HEROTransfer
 from pipeline.models.transfer import Transfer
 from pipeline.objectives.hinge import best_frame_cosine
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, group_means, in_batches, span_of
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, group_means, in_batches
 from pipeline.tasks.matching import PAIRS, ranking_loss
 from pipeline.tasks.ranking import Standing
 from pipeline.tasks.sweep import Sweep
@@ -55,7 +56,7 @@ class Moments(Task):
         return [Example((0.0, record.duration), queries)] if queries else []
 
     def drawn(self, example: Example, rng: np.random.Generator) -> Example:
-        return example._replace(target=[example.target[rng.integers(len(example.target))]])
+        return example.with_one_target(rng)
 
     def new_head(self, network: Network) -> dict[str, nn.Module]:
         return {}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from datamodules.clips import span_of
 from datamodules.lazy import lazy
 from datamodules.record import Item, Question, Record
 from pipeline.config.task import TaskConfig
@@ -19,7 +20,7 @@ from pipeline.layers.packing import Packing
 from pipeline.models.base import Losses, Network
 from pipeline.objectives.completion import classification_loss
 from pipeline.objectives.targets import Targets
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, span_of
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch
 from pipeline.tasks.heads import Classifier
 from pipeline.tasks.matching import Matcher
 from pipeline.tasks.ranking import Standing
@@ -138,7 +139,7 @@ class QuestionAnswering(Task):
         if question.form != "choice":
             raise self.needing_head(", which statements and open questions need")
         texts = [self.transfer.sentence(f"{question.text} {option}") for option in question.options]
-        return matcher.matrix(network, matcher.direct_method(self.config.method), texts, case.seen)[:, 0]
+        return matcher.zero_shot(network, self.config.method, texts, case.seen, 1)[0]
 
     @lazy
     def _numbers(self) -> dict[str, int]:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from datamodules.clips import span_of
 from datamodules.record import Item, Record
 from pipeline.models.base import Losses, Network
 from pipeline.models.transfer import Inputs
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, group_means, span_of
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, group_means
 from pipeline.tasks.heads import Classifier
 from pipeline.tasks.sweep import Sweep
 from pipeline.tasks.viewing import Viewer

@@ -1,19 +1,20 @@
 """Retrieval both ways: every caption is a query over every clip of the set, and every clip over every caption."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from datamodules.clips import distinct_clips
 from datamodules.record import Item, Record
 from pipeline.layers.joining import all_pairs
 from pipeline.models.base import Losses, Network
 from pipeline.models.transfer import Texts, Use
 from pipeline.objectives.completion import dot_products
-from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch, span_of
+from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch
 from pipeline.tasks.matching import EMBEDDINGS, PAIRS, RERANK, Matcher, ranking_loss
 from pipeline.tasks.ranking import Ranked, Rows, Standing, leaders
 from pipeline.tasks.sweep import Sweep
@@ -37,13 +38,11 @@ class Retrieval(Task):
         return record.captions
 
     def examples(self, record: Record, viewer: Viewer) -> list[Example]:
-        captions = defaultdict(list)
-        for caption in self.chosen(record):
-            captions[span_of(caption, record.duration)].append(caption.text)
-        return [Example(span, texts) for span, texts in captions.items()]
+        clips = distinct_clips(replace(record, captions=tuple(self.chosen(record))))
+        return [Example(span, texts) for span, texts in clips.items()]
 
     def drawn(self, example: Example, rng: np.random.Generator) -> Example:
-        return example._replace(target=[example.target[rng.integers(len(example.target))]])
+        return example.with_one_target(rng)
 
     def prepare(self) -> None:
         self.matcher.method(self.config.method)

@@ -20,6 +20,7 @@ from datamodules.shards import storage
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision, pick_device
+from pipeline.exporting import Location
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
@@ -43,7 +44,6 @@ from pipeline.video_input import open_reader
 
 log = logging.getLogger("vidlang")
 
-Location = str | os.PathLike[str]
 _REBUILDING_KEYS = ("model.", "video.features", "video.backbone", "video.weights", "video.size", "video.window")
 
 

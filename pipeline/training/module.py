@@ -222,13 +222,13 @@ class PretrainingModule(LightningModule):
     def _loss(self, name: str, output: Losses, batch: ForwardPass[Any]) -> Tensor:
         """A value whose mean over ranks and passes is the step's loss for this objective."""
         plan, rank = self.settings.plan, self.parallelism.cluster.rank
-        contrast = (self.network.task or self.network).contrast if name in output.embeddings else None
-        if contrast and name in self.pooled:
+        owner = self.network.task or self.network
+        if name in self.pooled:
             sides = zip(self._pools[name], output.embeddings[name], strict=True)
             whole = [with_live_rows(pool, live, plan, rank, batch.index)[None] for pool, live in sides]
-            return contrast(name, *whole)[0]
-        if contrast:
-            by_group = contrast(name, *(e.unflatten(0, (-1, plan.group_size)) for e in output.embeddings[name]))
+            return owner.contrast(name, *whole)[0]
+        if name in output.embeddings:
+            by_group = owner.contrast(name, *(e.unflatten(0, (-1, plan.group_size)) for e in output.embeddings[name]))
         else:
             by_group = output.by_group[name]
         return by_group.sum() * (0.0 if batch.filler else plan.world_size * plan.passes / plan.groups)

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from datamodules.clip_readers import ClipReader, FeatureReader
+from datamodules.clip_readers import ClipReader
 from datamodules.errors import UserError
 from datamodules.shards import cache, storage
 from datamodules.shards.order import WINDOW_SHARDS, RecordOrder
@@ -15,6 +15,7 @@ from pipeline.devices import Precision
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.training.state import LoopState
+from pipeline.video_input import source_of
 
 log = logging.getLogger("vidlang")
 
@@ -65,9 +66,7 @@ class Preflight:
 
     def describe(self) -> list[str]:
         recipe, extractor, ranks = self.recipe, self.model.spec.extractor, self.world_size
-        source = (
-            "stored features" if isinstance(getattr(self.reader, "video", self.reader), FeatureReader) else "frames"
-        )
+        source = source_of(self.reader)
         lines = [
             f"{recipe.architecture}: {self.parameters:,} parameters in {self.precision}; ranks: {ranks}",
             f"data: {len(self.shards)} records in {len(self.shards.shards)} shards, as {source}: {extractor}",

@@ -68,9 +68,8 @@ def fit_stage(
     settings = StageSettings(stage, steps, recipe.optimizer, plan, precision, recipe.trainer.seed)
     module = architecture(network, settings, state)
     builder: Any = partial(_builder_after, state.step, recipe, name, recipe.data_in(name), model, reader)
-    if network.task is not None:
-        network.task.prepare()
-        builder = TaskBuilder(network.task, network.task.viewer(reader))
+    if recipe.task:  # One for all steps, as a task keeps what it has opened.
+        builder = builder_for(recipe, recipe.data, model, reader, stage.weights)
     data = VideoTextDataModule(
         shards,
         builder,
@@ -123,6 +122,7 @@ def builder_for(
 ) -> BatchBuilder[Any, Any]:
     if tuning := model.spec.task:
         task = find_task(tuning.config.name)(model.spec, model.text, tuning)
+        task.prepare()
         return TaskBuilder(task, task.viewer(reader))
     architecture = find_architecture(recipe.architecture)
     own = tuple(name for name in objectives if name in architecture.objectives)

@@ -1,7 +1,6 @@
 """The model that a job starts from: new, from `--init`, or from the run's own checkpoint."""
 
 import logging
-import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -16,7 +15,7 @@ from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
 from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import seeded
-from pipeline.exporting import find_model
+from pipeline.exporting import Location, find_model
 from pipeline.layers.pretrained import TextWeights
 from pipeline.models.added.objectives import HEADS
 from pipeline.models.base import TRAINING_ONLY_KEYS
@@ -31,8 +30,6 @@ from pipeline.weights import load_matching
 log = logging.getLogger("vidlang")
 
 _COUNTED_RECORDS = 5000
-
-Location = str | os.PathLike[str]
 
 
 def recipe_for(
