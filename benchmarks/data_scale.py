@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.loopback import serving
+from benchmarks.setting import in_new_process
 from datamodules import BatchPlan, Caption, Record, ShardSet, VideoTextDataModule
 from datamodules.clip_readers import FrameReader, RowGrid
 from datamodules.media import Encoding, transcode, write_video
@@ -25,6 +24,7 @@ from datamodules.shards.manifest import Extractor, Manifest, VideoSummary
 from datamodules.shards.order import RecordOrder
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.writer import encode_features, write_shard
+from pipeline.measuring.memory import status_bytes
 
 LONG_SECONDS, CLIP_SECONDS, FPS = 420, 3, 10
 _NARRATION = tuple(Caption("now we add the onions to the pan", 4.0 * n, 4.0 * n + 4) for n in range(100))
@@ -101,7 +101,7 @@ def empty_cache(gigabytes: float = 10) -> Iterator[None]:
 
 
 def _megabytes(field: str) -> float:
-    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+    return status_bytes(field) / 1e6
 
 
 def _first_batch(folder: Path, share_of_epoch: float) -> tuple[float, float, float]:
@@ -120,10 +120,7 @@ def planning(scratch: Path) -> dict[str, float]:
     for records, shards in ((2000, 600), (12, 100_000), (100, 100_000)):
         folder = feature_shards(scratch / f"planning-{records}", records, shards)
         for percent in (1, 90):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, megabytes, figures["megabytes_of_imports"] = pool.submit(
-                    _first_batch, folder, percent / 100
-                ).result()
+            seconds, megabytes, figures["megabytes_of_imports"] = in_new_process(_first_batch, folder, percent / 100)
             name = f"planning_{records * shards}_in_{shards}_at_{percent}"
             figures |= {f"{name}_seconds": seconds, f"{name}_megabytes": megabytes}
     return figures

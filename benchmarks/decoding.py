@@ -1,12 +1,11 @@
-"""CPU milliseconds to open a clip and draw frames from it, with each decoder.
+"""Clips for each CPU second from tars, beside webdataset with decord resizing in the decoder.
 
-Run `python -m benchmarks.decoding`. It measures real videos when VIDLANG_TEST_DATA names the folder of real data.
+It measures real videos when VIDLANG_TEST_DATA names the folder of real data, and otherwise generated ones.
 """
 
-import importlib.util
 import io
-import json
 import os
+import sys
 import tarfile
 import tempfile
 import time
@@ -14,12 +13,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import webdataset
 
-from datamodules.media import DECODERS, Encoding, open_video, transcode, write_video
+from benchmarks.setting import Setting, markdown, medians
+from datamodules import ShardSet, prepare
+from datamodules.media import Encoding, open_video, write_video
+
+Times = Callable[[float], np.ndarray]
 
 SIZE = 224
-REPEATS = 3
-PREPARED = Encoding(crf=26, audio=False)
 # The shard's other ".mp4" members are pictures.
 SHARD_VIDEOS = ("0000008_00001.mp4", "0000030_00005.mp4", "0000038_00003.mp4")
 
@@ -53,41 +55,86 @@ def generated_clips(folder: Path) -> Iterator[bytes]:
         yield (folder / "generated.mp4").read_bytes()
 
 
-def prepare(clip: bytes, folder: Path) -> bytes:
-    (folder / "source.mp4").write_bytes(clip)
-    transcode(folder / "source.mp4", folder / "prepared.mp4", PREPARED)
-    return (folder / "prepared.mp4").read_bytes()
+def our_clips(shards: Path, times: Times) -> Iterator[np.ndarray]:
+    for stored in ShardSet(shards):
+        with open_video(stored.video_file()) as video:
+            yield video.frames_at(times(stored.record.duration), SIZE)
 
 
-def milliseconds(clip: bytes, decoder: str, times: Callable[[float], np.ndarray]) -> float:
-    """The best of a few runs, in CPU time of all the process's threads."""
-    runs = []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        with open_video(io.BytesIO(clip), decoder) as video:
-            video.frames_at(times(video.info.duration), SIZE)
-        runs.append(time.process_time() - start)
-    return 1000 * min(runs)
+def baseline_clips(shards: Path, times: Times) -> Iterator[np.ndarray]:
+    """It squeezes the whole picture into the square, which is less work than scaling it and cropping."""
+    import decord
+
+    for sample in webdataset.WebDataset([str(tar) for tar in shards.glob("*.tar")], shardshuffle=False):
+        video = decord.VideoReader(io.BytesIO(sample["mp4"]), width=SIZE, height=SIZE, num_threads=1)
+        numbers = (times(len(video) / video.get_avg_fps()) * video.get_avg_fps()).astype(int)
+        yield video.get_batch(numbers.clip(0, len(video) - 1)).asnumpy()
 
 
-def measure(data: Path | None) -> dict[str, float]:
-    """Mean CPU milliseconds per clip, keyed `<decoder>_<sparse|dense>_<source|prepared>_ms`.
-
-    Without `data` the clips are generated. decord is left out where it is not installed.
-    """
+def measure(setting: Setting) -> dict[str, float]:
+    data = os.environ.get("VIDLANG_TEST_DATA")
+    if not data:
+        print("VIDLANG_TEST_DATA is not set, so the clips are generated", file=sys.stderr)
     with tempfile.TemporaryDirectory() as name:
-        sources = list(real_clips(data) if data else generated_clips(Path(name)))
-        sets = {"source": sources, "prepared": [prepare(clip, Path(name)) for clip in sources]}
-    decoders = [decoder for decoder in DECODERS if decoder != "decord" or importlib.util.find_spec("decord")]
-    return {
-        f"{decoder}_{pattern}_{kind}_ms": float(np.mean([milliseconds(clip, decoder, times) for clip in clips]))
-        for kind, clips in sets.items()
-        for pattern, times in (("sparse", sparse_times), ("dense", dense_times))
-        for decoder in decoders
-    }
+        folder = Path(name)
+        clips = list(real_clips(Path(data)) if data else generated_clips(folder))
+        for number, clip in enumerate(clips):
+            (folder / f"{number}.mp4").write_bytes(clip)
+        (folder / "table.csv").write_text("video,caption\n" + "".join(f"{n}.mp4,a clip\n" for n in range(len(clips))))
+        prepare("table", folder / "table.csv", folder, folder / "source", encoding=None, workers=0)
+        start = time.process_time()
+        prepare("table", folder / "table.csv", folder, folder / "prepared", workers=0)
+        spent = time.process_time() - start
+        sizes = [sum(tar.stat().st_size for tar in (folder / kind).glob("*.tar")) for kind in ("source", "prepared")]
+        seconds = sum(stored.record.duration for stored in ShardSet(folder / "source"))
+        return medians([_round(folder) for _ in range(1 + 3 * setting.rounds)][1:]) | {
+            "prepare_cpu_seconds_an_hour": 3600 * spent / seconds,
+            "source_megabytes_an_hour": 3600 * sizes[0] / seconds / 1e6,
+            "prepared_megabytes_an_hour": 3600 * sizes[1] / seconds / 1e6,
+            **_quality(folder),
+        }
 
 
-if __name__ == "__main__":
-    folder = os.environ.get("VIDLANG_TEST_DATA")
-    figures = measure(Path(folder) if folder else None)
-    print(json.dumps({name: round(figure, 1) for name, figure in figures.items()}, indent=2))
+def table(figures: dict[str, float], setting: Setting) -> str:
+    def row(pattern: str, title: str) -> list[str]:
+        ours = [
+            f"{figures[f'{pattern}_{kind}_rate']:.1f} ({figures[f'{pattern}_{kind}']:.2f} times)"
+            for kind in ("source", "prepared")
+        ]
+        baseline = [f"{figures[f'{pattern}_{kind}_baseline_rate']:.1f}" for kind in ("source", "prepared")]
+        return [title, baseline[0], *ours, baseline[1]]
+
+    header = ["Clips a CPU second", "Baseline, source", "vidlang, source", "vidlang, prepared", "Baseline, prepared"]
+    cost = (
+        "Preparing an hour of video takes {prepare_cpu_seconds_an_hour:.0f} CPU seconds, and turns "
+        "{source_megabytes_an_hour:.0f} MB into {prepared_megabytes_an_hour:.0f} MB.\nIts frames have a PSNR of "
+        "{prepared_psnr:.1f} dB against the source's, and {prepared_worst_psnr:.1f} dB in the worst clip."
+    )
+    rows = [row("sparse", "4 frames spread over the clip"), row("dense", "32 frames at 10 fps")]
+    return f"{markdown(header, rows)}\n\n{cost.format(**figures)}"
+
+
+def _round(folder: Path) -> dict[str, float]:
+    """Every speed-up is over the baseline on the source bytes."""
+    figures = {}
+    for pattern, times in (("sparse", sparse_times), ("dense", dense_times)):
+        for kind in ("source", "prepared"):
+            for suffix, clips in (("baseline_rate", baseline_clips), ("rate", our_clips)):
+                start = time.process_time()  # Of all the process's threads.
+                count = sum(1 for _ in clips(folder / kind, times))
+                figures[f"{pattern}_{kind}_{suffix}"] = count / (time.process_time() - start)
+            figures[f"{pattern}_{kind}"] = (
+                figures[f"{pattern}_{kind}_rate"] / figures[f"{pattern}_source_baseline_rate"]
+            )
+    return figures
+
+
+def _quality(folder: Path) -> dict[str, float]:
+    """In RGB at the size that a model sees, at the times of the prepared frames."""
+
+    def on_frames(duration: float) -> np.ndarray:
+        return np.arange(0, 30, 3) / Encoding().fps
+
+    pairs = zip(*(our_clips(folder / kind, on_frames) for kind in ("source", "prepared")), strict=True)
+    ratios = [10 * np.log10(255**2 / np.mean((source.astype(float) - kept) ** 2)) for source, kept in pairs]
+    return {"prepared_psnr": float(np.mean(ratios)), "prepared_worst_psnr": float(min(ratios))}

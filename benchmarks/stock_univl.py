@@ -1,4 +1,4 @@
-"""The baseline: UniVL and its losses from stock `transformers` layers with SDPA, on padded tensors.
+"""The baseline: UniVL and its losses from stock `transformers` layers, on padded tensors.
 
 It is what a careful engineer would write with those parts. The matched pairs' cross states are reused from the
 all-pairs pass, and there is no loop over pairs. The vocabulary heads give logits at every position, as stock heads do.
@@ -22,8 +22,9 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class PaddedBatch:
-    """One group. Each tensor is `(pairs, slots, ...)`."""
+    """Each tensor is `(pairs, slots, ...)`, group after group."""
 
+    groups: int
     bag_size: int
     ids: Tensor
     text_mask: Tensor
@@ -32,9 +33,9 @@ class PaddedBatch:
     corrupted: dict[str, Tensor]
 
 
-def pad_group(bags: list[Bag], slots: tuple[int, int] | None) -> PaddedBatch:
+def pad_groups(groups: list[list[Bag]], slots: tuple[int, int] | None) -> PaddedBatch:
     """Pad to (text, video) `slots`, or to the longest of each."""
-    pairs = [pair for bag in bags for pair in bag]
+    pairs = [pair for bags in groups for bag in bags for pair in bag]
     text_slots, video_slots = slots or (0, 0)
 
     def padded(arrays: list[np.ndarray], length: int, fill: int = 0) -> Tensor:
@@ -55,7 +56,8 @@ def pad_group(bags: list[Bag], slots: tuple[int, int] | None) -> PaddedBatch:
             "decoder_labels": padded([c.decoder_labels for c in changes], text_slots, IGNORED),
         }
     return PaddedBatch(
-        len(bags[0]),
+        len(groups),
+        len(groups[0][0]),
         padded([pair.ids for pair in pairs], text_slots),
         padded([np.ones(len(pair.ids), np.int64) for pair in pairs], text_slots),
         padded([pair.video for pair in pairs], video_slots).float(),
@@ -65,7 +67,7 @@ def pad_group(bags: list[Bag], slots: tuple[int, int] | None) -> PaddedBatch:
 
 
 class StockUniVL(nn.Module):
-    def __init__(self, config: UniVLConfig, vocabulary_size: int, feature_width: int) -> None:
+    def __init__(self, config: UniVLConfig, vocabulary_size: int, feature_width: int, attention: str = "sdpa") -> None:
         super().__init__()
 
         def bert(layers: int, positions: int, vocabulary: int = 1, decoder: bool = False) -> BertConfig:
@@ -82,7 +84,7 @@ class StockUniVL(nn.Module):
                 add_cross_attention=decoder,
                 use_cache=False,
                 pad_token_id=None,
-                attn_implementation="sdpa",
+                attn_implementation=attention,
             )
 
         self.video_offset = config.cross_video_offset
@@ -104,36 +106,39 @@ class StockUniVL(nn.Module):
             head.predictions.decoder.weight = embeddings.word_embeddings.weight
 
     def forward(self, batch: PaddedBatch) -> dict[str, Tensor]:
-        text_mask, video_mask = batch.text_mask, batch.video_mask
+        text_mask, video_mask, groups = batch.text_mask, batch.video_mask, batch.groups
         clean = self.input_norm(batch.video)
         text, video = self._encode(batch.ids, clean, batch)
         pooled = _mean(text[:, 1:], text_mask[:, 1:]), _mean(video, video_mask)
-        losses = {"mil_nce": bag_mil_nce(*(side.view(1, -1, batch.bag_size, side.shape[-1]) for side in pooled))[0]}
+        losses = {"mil_nce": bag_mil_nce(*(side.unflatten(0, (groups, -1, batch.bag_size)) for side in pooled)).mean()}
         if not (corrupted := batch.corrupted):
             return losses
 
         hidden = corrupted["frames"]
         text, video = self._encode(corrupted["ids"], self.input_norm(batch.video * ~hidden[..., None]), batch)
-        pairs, text_slots = text_mask.shape
+        pairs, text_slots = len(text_mask) // groups, text_mask.shape[1]
         text_places, video_places = (torch.arange(m.shape[1], device=m.device) for m in (text_mask, video_mask))
-        mask = _all_pairs(text_mask, video_mask)
+        mask = _all_pairs(text_mask, video_mask, groups)
         crossed = self.cross(
-            inputs_embeds=_all_pairs(text, video),
+            inputs_embeds=_all_pairs(text, video, groups),
             attention_mask=mask,
-            token_type_ids=_all_pairs(torch.zeros_like(text_mask), torch.ones_like(video_mask)),
+            token_type_ids=_all_pairs(torch.zeros_like(text_mask), torch.ones_like(video_mask), groups),
             position_ids=torch.cat([text_places, video_places + self.video_offset])[None],
         )
-        scores = self.score(crossed.pooler_output).view(pairs, pairs).float()
-        losses["align"] = F.cross_entropy(scores, torch.arange(pairs, device=scores.device))
+        scores = self.score(crossed.pooler_output).view(-1, pairs).float()
+        losses["align"] = F.cross_entropy(scores, torch.arange(pairs, device=scores.device).repeat(groups))
 
-        states, mask = crossed.last_hidden_state[:: pairs + 1], mask[:: pairs + 1]
-        losses["mlm"] = _token_loss(self.word_head(states[:, :text_slots]), corrupted["labels"])
+        states, mask = (
+            t.unflatten(0, (groups, -1))[:, :: pairs + 1].flatten(0, 1) for t in (crossed.last_hidden_state, mask)
+        )
+        losses["mlm"] = _token_loss(self.word_head(states[:, :text_slots]), corrupted["labels"], groups)
         predictions = F.linear(self.frame_transform(states[:, text_slots:]), self.projection.weight.T, self.frame_bias)
-        logits = (predictions @ clean.flatten(0, 1).T).masked_fill(video_mask.flatten() == 0, -torch.inf)
-        own_frame = torch.arange(hidden.numel(), device=hidden.device).view_as(hidden)
-        losses["mfm_nce"] = _token_loss(logits, own_frame.masked_fill(~hidden, IGNORED))
+        predictions, clean = (side.reshape(groups, -1, side.shape[-1]) for side in (predictions, clean))
+        logits = (predictions @ clean.mT).masked_fill(video_mask.view(groups, 1, -1) == 0, -torch.inf)
+        own_frame = torch.arange(logits.shape[1], device=hidden.device)
+        losses["mfm_nce"] = _token_loss(logits, own_frame.where(hidden.view(groups, -1), IGNORED), groups)
         decoded = self.decoder(corrupted["decoder_ids"], encoder_hidden_states=states, encoder_attention_mask=mask)
-        losses["lr"] = _token_loss(decoded.logits, corrupted["decoder_labels"])
+        losses["lr"] = _token_loss(decoded.logits, corrupted["decoder_labels"], groups)
         return losses
 
     def _encode(self, ids: Tensor, features: Tensor, batch: PaddedBatch) -> tuple[Tensor, Tensor]:
@@ -146,10 +151,12 @@ def _mean(states: Tensor, mask: Tensor) -> Tensor:
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def _all_pairs(texts: Tensor, videos: Tensor) -> Tensor:
-    return torch.cat([texts.repeat_interleave(len(videos), 0), torch.cat([videos] * len(texts))], 1)
+def _all_pairs(texts: Tensor, videos: Tensor, groups: int) -> Tensor:
+    size = len(texts) // groups
+    repeated = videos.unflatten(0, (groups, size)).repeat_interleave(size, 0).flatten(0, 1)
+    return torch.cat([texts.repeat_interleave(size, 0), repeated], 1)
 
 
-def _token_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
-    return total / (labels != IGNORED).sum().clamp(min=1)
+def _token_loss(logits: Tensor, labels: Tensor, groups: int) -> Tensor:
+    each = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="none")
+    return (each.view(groups, -1).sum(1) / (labels != IGNORED).view(groups, -1).sum(1).clamp(min=1)).mean()

@@ -1,32 +1,27 @@
 """A paper-sized UniVL optimiser step of each stage, beside the stock-layer baseline under both paddings."""
 
-import statistics
-import sys
-import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from benchmarks.stock_univl import StockUniVL, pad_group
+from benchmarks.setting import BERT_WORDS, Setting, markdown, medians
+from benchmarks.stock_univl import PaddedBatch, StockUniVL, pad_groups
 from datamodules.clip_readers import FeatureReader, RowGrid
 from datamodules.loading import to_device
 from pipeline.config.recipe import Recipe, load_recipe
-from pipeline.devices import Precision, autocast, peak_flops
-from pipeline.models.base import Network
+from pipeline.devices import autocast, keep_freed_memory
+from pipeline.measuring.bare_loop import BareLoop, seconds_of
 from pipeline.models.univl.batch import Bag, UniVLBuilder
 from pipeline.models.univl.network import UniVL
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.optimizer import Adam, parameter_groups
+from pipeline.training.compiling import compile_layers
 
-VOCABULARY_SIZE, FEATURE_WIDTH = 30522, 1024
+FEATURE_WIDTH = 1024
 PAPER_SLOTS = (48, 64)
-BAGS = {"encoders": 8, "joint": 2}
-"""One group of 24 pairs in stage 1, and of 6 in stage 2."""
+GROUPS = {"fp32": {"encoders": 1, "joint": 2}, "bf16": {"encoders": 2, "joint": 8}}
+"""In a CPU's step, so that ours takes about 5 seconds. A GPU takes the recipe's whole pass."""
+ON_A_GPU = {"model.attention_kernel": "flash", "trainer.compile": True}
 
 
 def narrated_group(
@@ -52,75 +47,69 @@ def builder_for(recipe: Recipe, stage: str) -> UniVLBuilder:
     return UniVLBuilder(data, TextTokenizer.counted([], 0), unused_reader, tuple(recipe.stages[stage].weights))
 
 
-def our_losses(network: Network, objectives: tuple[str, ...], batch: Any) -> dict[str, Tensor]:
-    output = network(batch, objectives)
-    contrasted = {name: network.contrast(name, *(e[None] for e in sides)) for name, sides in output.embeddings.items()}
-    return {name: loss[0] for name, loss in (output.by_group | contrasted).items()}
-
-
-def measure(device: torch.device, precision: Precision, rounds: int) -> dict[str, float]:
+def measure(setting: Setting) -> dict[str, float]:
     """Median seconds a step, and median speed-ups. The three take turns on the same batches, after a warm-up."""
+    keep_freed_memory(setting.device)  # The baseline gains from it too.
     torch.manual_seed(0)
-    recipe = load_recipe("univl/paper")
-    ours = UniVL(recipe.model, VOCABULARY_SIZE, FEATURE_WIDTH).to(device).train()
-    stock = StockUniVL(recipe.model, VOCABULARY_SIZE, FEATURE_WIDTH).to(device).train()
-    figures = {}
+    recipe = load_recipe("univl/paper", ON_A_GPU if setting.on_gpu else {})
+    ours = UniVL(recipe.model, BERT_WORDS, FEATURE_WIDTH).to(setting.device).train()
+    compile_layers(ours, recipe.trainer)
+    # The baseline gets the faster of its two kinds of attention: on a CPU in bf16, SDPA is slow on short sequences.
+    attention = "eager" if not setting.on_gpu and setting.precision == "bf16" else "sdpa"
+    stock = StockUniVL(recipe.model, BERT_WORDS, FEATURE_WIDTH, attention).to(setting.device).train()
+    figures: dict[str, float] = {}
     for number, stage in enumerate(recipe.stages, 1):
-        print(f"timing stage {number}", file=sys.stderr)
-        for name, value in _measure_stage(recipe, stage, ours, stock, device, precision, rounds).items():
-            figures[f"univl{number}_{name}"] = value
+        figures |= medians(_rounds(recipe, stage, ours, stock, setting), f"univl{number}_")
     return figures
 
 
-def _measure_stage(
-    recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, device: torch.device, precision: Precision, rounds: int
-) -> dict[str, float]:
-    builder, settings = builder_for(recipe, stage), recipe.stages[stage]
+def table(figures: dict[str, float], setting: Setting) -> str:
+    def row(stage: int) -> list[str]:
+        own = {key.partition("_")[2]: value for key, value in figures.items() if key.startswith(f"univl{stage}")}
+        others = [f"{own[f'{kind}_seconds']:.3g} s ({own[f'vs_{kind}']:.2f} times)" for kind in ("padded", "longest")]
+        return [f"Stage {stage}, {own['pairs']:.0f} pairs", f"{own['seconds']:.3g} s", *others, f"{own['mfu']:.0%}"]
+
+    stock = ["Stock, padded to 48 + 64", "Stock, padded to the longest"]
+    return markdown([f"UniVL step, {setting.precision}", "vidlang", *stock, "Share of peak"], map(row, (1, 2)))
+
+
+def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting: Setting) -> list[dict[str, float]]:
+    builder, settings, device = builder_for(recipe, stage), recipe.stages[stage], setting.device
     ours.requires_grad_(False)
     for part in ours.parts_trained_by(settings.weights):
         part.requires_grad_(True)
-    our_adam = Adam(parameter_groups(ours, recipe.optimizer, settings), recipe.optimizer)
-    our_adam.begin_step(0, 1e-6)
-    stock_adam = torch.optim.AdamW(stock.parameters(), 1e-6, fused=True)
+    loop = BareLoop(ours, settings, recipe.optimizer, setting.precision)
+    stock_adam = torch.optim.AdamW(stock.parameters(), 1e-7, fused=True)
 
-    def our_update() -> None:
-        our_adam.clip(
-            torch.nn.utils.get_total_norm([p.grad for p in ours.parameters() if p.grad is not None], foreach=True)
-        )
-        our_adam.step()
-        our_adam.zero_grad()
-
-    def stock_update() -> None:
+    def stock_step(batch: PaddedBatch) -> None:
+        with autocast(device, setting.precision):
+            total = torch.stack(list(stock(batch).values())).sum()
+        total.backward()
         torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0, foreach=True)
         stock_adam.step()
         stock_adam.zero_grad()
 
-    def timed(losses: Callable[[Any], dict[str, Tensor]], batch: Any, update: Callable[[], None]) -> float:
-        batch = to_device(batch, device)
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        with autocast(device, precision):
-            total = torch.stack(list(losses(batch).values())).sum()
-        total.backward()
-        update()
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
-
-    rng, rows = np.random.default_rng(0), []
-    for _ in range(rounds + 1):
-        group = narrated_group(builder, BAGS[stage], VOCABULARY_SIZE, FEATURE_WIDTH, rng)
-        batch = builder.collate([group])
-        seconds = timed(partial(our_losses, ours, tuple(settings.weights)), batch, our_update)
-        padded = timed(stock, pad_group(group, PAPER_SLOTS), stock_update)
-        longest = timed(stock, pad_group(group, None), stock_update)
+    count = setting.groups or (settings.groups_per_pass if setting.on_gpu else GROUPS[setting.precision][stage])
+    rng, rows, warming = np.random.default_rng(0), [], 3 if setting.on_gpu else 1
+    for _ in range(warming + setting.rounds):
+        groups = [narrated_group(builder, settings.group_size, BERT_WORDS, FEATURE_WIDTH, rng) for _ in range(count)]
+        batch, rate = builder.collate(groups), setting.peak_rate()
+        seconds = seconds_of(device, loop.step, to_device(batch, device), settings.weights)
+        rate = (rate + setting.peak_rate()) / 2
+        longest, padded = (
+            seconds_of(device, stock_step, to_device(pad_groups(groups, slots), device))
+            for slots in (None, PAPER_SLOTS)
+        )
         rows.append(
             {
+                "pairs": batch.text.queries.sequences,
                 "seconds": seconds,
                 "padded_seconds": padded,
                 "longest_seconds": longest,
                 "vs_padded": padded / seconds,
                 "vs_longest": longest / seconds,
-                "mfu": ours.work(batch, settings.weights).flops / seconds / peak_flops(device, precision),
+                "mfu": ours.work(batch, settings.weights).flops / seconds / rate,
+                "peak_gflops": rate / 1e9,
             }
         )
-    return {name: statistics.median(row[name] for row in rows[1:]) for name in rows[0]}
+    return rows[warming:]

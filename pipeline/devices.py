@@ -1,5 +1,6 @@
 """Devices, their precision, their random state and their peak rate."""
 
+import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from datamodules.errors import UserError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def pick_device(accelerator: str = "auto", index: int = 0) -> torch.device:
@@ -32,6 +34,26 @@ def pick_precision(precision: Precision | Literal["auto"], device: torch.device)
     if device.type == "cpu":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """For the rest of this process, have glibc reuse large freed blocks, where a CPU would fault them in every step."""
+    if device.type == "cpu" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+class Readout:
+    """A number on its way to the host. Reading it waits for no work that was queued after it, as `item` would."""
+
+    def __init__(self, scalar: torch.Tensor) -> None:
+        self._copy = scalar.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream(scalar.device).record_event() if scalar.is_cuda else None
+
+    def item(self) -> float:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.item()
 
 
 @contextmanager
@@ -60,11 +82,15 @@ def peak_flops(device: torch.device, precision: Precision) -> float:
 
     if device.type == "cuda" and (listed := get_available_flops(device, DTYPES[precision])):
         return listed
-    side = 8192 if device.type == "cuda" else 768
-    matrix = torch.ones(side, side, dtype=DTYPES[precision], device=device)
-    seconds = []
-    for _ in range(4):
+    return max(product_rates(device, precision, 8192 if device.type == "cuda" else 768, 4))
+
+
+def product_rates(device: torch.device, precision: Precision, side: int, repeats: int) -> list[float]:
+    """FLOPs a second of each of some square matrix products."""
+    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, DTYPES[precision])
+    rates = []
+    for _ in range(repeats):
         start = time.perf_counter()
         (matrix @ matrix.T)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * side**3 / min(seconds)
+        rates.append(2 * side**3 / (time.perf_counter() - start))
+    return rates

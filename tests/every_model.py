@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 import pipeline
-from benchmarks.univl_step import our_losses
 from datamodules import Caption, Record, ShardSet
 from datamodules.media import write_video
 from datamodules.shards.manifest import Manifest, VideoSummary
@@ -16,7 +15,10 @@ from datamodules.shards.writer import write_shard
 from launch.demo import demo, demo_shards
 from launch.demo_clips import FPS, SAMPLE_RATE, SECONDS, SIZE, draw, shuffled_scenes, sound
 from pipeline.config.recipe import Recipe
+from pipeline.layers.heads import TiedHead
+from pipeline.measuring.bare_loop import mean_losses
 from pipeline.models.registry import ARCHITECTURES
+from pipeline.models.vlm.network import TokenHead
 from pipeline.saved_model import SavedModel
 from pipeline.training.stage import builder_for
 from pipeline.training.starting import new_model
@@ -35,6 +37,11 @@ SHORT = {
     "trainer.log_every": 1,
     "wandb.mode": "disabled",
 }
+
+
+def our_losses(network, objectives, batch):
+    """Of a batch that is one group."""
+    return mean_losses(network, network(batch, objectives))
 
 
 def write_narrated_shards(folder):
@@ -136,16 +143,25 @@ def learned(model, folder):
 def watch(module):
     """A list that gets what `module` returns from now on."""
     outputs = []
-    module.register_forward_hook(lambda _, __, output: outputs.append(output))
+    _note_outputs(module, outputs)
     return outputs
 
 
 def outputs_of(module, call):
     """What `module` returned each time that it ran during `call`."""
     outputs = []
-    with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
+    with _note_outputs(module, outputs):
         call()
     return outputs
+
+
+def _note_outputs(module, outputs):
+    return module.register_forward_hook(lambda *call: outputs.append(with_logits(*call)))
+
+
+def with_logits(module, inputs, output):
+    """A module's output or, if it is a word head that was given labels, what it would give without them."""
+    return module.forward(inputs[0]) if isinstance(module, TiedHead | TokenHead) else output
 
 
 def with_streams(shards, folder, *backbones):

@@ -3,9 +3,8 @@
 import math
 import posixpath
 import re
+from contextlib import suppress
 from typing import NamedTuple
-
-from braceexpand import braceexpand
 
 from datamodules.errors import UserError
 from datamodules.shards import piped, storage
@@ -45,10 +44,12 @@ def _weighed(part: str) -> Dataset:
 
 def stores_in(pattern: str) -> list[tuple[Store, str | None]]:
     """Each tar that the pattern names with its store, or None for a whole folder."""
-    try:
-        paths = list(braceexpand(pattern, escape=False))
-    except ValueError:  # A lone brace is part of a name.
-        paths = [pattern]
+    paths = [pattern]
+    if "{" in pattern or "}" in pattern:
+        from braceexpand import braceexpand
+
+        with suppress(ValueError):  # A lone brace is part of a name.
+            paths = list(braceexpand(pattern, escape=False))
     if pattern.startswith(piped.PREFIX):
         return _piped(pattern, paths)
     stores: dict[str, Store] = {}

@@ -44,22 +44,22 @@ def encode_texts(texts: Iterable[Caption], duration: float) -> bytes:
 
 def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) -> ShardEntry:
     """Store each record with its other members, which are given by extension."""
-    from webdataset import TarWriter
-
     index: dict[str, Members] = {}
     digest = hashlib.sha256()
     captions = 0
     # PAX headers, because plain ones cannot hold a name of over 100 bytes.
-    with published(path) as file, TarWriter(file, encoder=False, mtime=0, format="PAX_FORMAT") as tar:
+    with published(path) as file, tarfile.open(fileobj=file, mode="w|", format=tarfile.PAX_FORMAT) as tar:
         for record, members in records:
             key, description = key_for(record.video_id), record.to_json()
             if key in index:
                 raise UserError(f"the video {record.video_id!r} is listed twice; give each video an id of its own")
             index[key] = {}
             for extension, content in {"json": description, **members}.items():
-                tar.write({"__key__": key, extension: content})
+                member = tarfile.TarInfo(f"{key}.{extension}")
+                member.size, member.mode = len(content), 0o444
+                tar.addfile(member, io.BytesIO(content))
                 padding = -len(content) % tarfile.BLOCKSIZE
-                index[key][extension] = (tar.tarstream.offset - padding - len(content), len(content))
+                index[key][extension] = (tar.offset - padding - len(content), len(content))
             digest.update(description)
             captions += len(record.captions)
         # Before the tar appears, so that no tar lacks its index.

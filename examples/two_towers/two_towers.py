@@ -90,8 +90,8 @@ class TwoTowers(pipeline.Network):
             sides = self.embed_text(batch.ids, batch.text), self.embed_video(batch.video, batch.frames)
             losses.embeddings["mil_nce"] = sides
         if "mlm" in objectives:
-            states = batch.words.select(self.text_encoder(batch.masked_ids, batch.text))
-            losses.by_group["mlm"] = pipeline.classification_loss(self.word_head(states), batch.words)
+            states = self.text_encoder(batch.masked_ids, batch.text)
+            losses.by_group["mlm"] = pipeline.word_loss(self.word_head, states, batch.words)
         return losses
 
     def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:

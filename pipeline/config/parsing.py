@@ -3,15 +3,16 @@
 import dataclasses
 import difflib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from jsonargparse import ArgumentError, ArgumentParser
-
 from datamodules.errors import UserError
 
 T = TypeVar("T")
+
+_NULLS = ("", "~", "null")
 
 
 def require_known(keys: Collection[Any], known: Collection[str], prefix: str, what: str = "recipe key") -> None:
@@ -31,44 +32,58 @@ def require_mapping(values: Any, name: str) -> dict[str, Any]:
 def parse_section(section: type[T], values: Any, name: str) -> T:
     """Build the dataclass `section`. A value may be typed already, or be text as given on a command line."""
     values = require_mapping(values, name)
-    parser, types, required = _describe(section)  # type: ignore[arg-type]
+    types, required = _describe(section)  # type: ignore[arg-type]
     require_known(values, types, f"{name}.")
     if missing := [key for key in required if key not in values]:
         raise UserError(f"the recipe lacks {name}.{missing[0]}; add it")
-    typed = {}
-    for key, value in values.items():
-        if _is_typed(value, types[key]):  # The parser takes milliseconds a key, and a job reads many sections.
-            typed[key] = value
-            continue
-        try:
-            typed[key] = parser.parse_object({key: value})[key]
-            fits = typed[key] is not None or type(None) in getattr(types[key], "__args__", ())
-        except ArgumentError:
-            fits = False
-        if not fits:
-            expected = types[key].__name__ if isinstance(types[key], type) else str(types[key]).replace("typing.", "")
-            raise UserError(f"{name}.{key} is {value!r}; it must be {expected}")
-    return section(**typed)
+    # The parser takes milliseconds a key, a job reads many sections, and a bare GPU host lacks it.
+    return section(
+        **{
+            key: _as_typed(value, types[key]) if _is_typed(value, types[key]) else _parsed(value, types[key], name, key)
+            for key, value in values.items()
+        }
+    )
+
+
+def _parsed(value: Any, hint: Any, section: str, key: str) -> Any:
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    # jsonargparse builds any class that a value typed Any names, which would let a recipe run code.
+    parser.add_argument(f"--{key}", type=dict if hint == dict[str, Any] else hint)
+    with suppress(ArgumentError):
+        if (typed := parser.parse_object({key: value})[key]) is not None or type(None) in get_args(hint):
+            return typed
+    expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+    raise UserError(f"{section}.{key} is {value!r}; it must be {expected}")
 
 
 def _is_typed(value: Any, hint: Any) -> bool:
-    if get_origin(hint) is Literal:
-        return value in get_args(hint)
-    if get_origin(hint) is UnionType:
-        return not isinstance(value, str) and type(value) in get_args(hint)  # Text may spell null.
-    return type(value) is hint
+    origin, inner = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return value in inner
+    if origin is UnionType:  # Text may spell null.
+        return not (isinstance(value, str) and value.strip().lower() in _NULLS) and type(value) in inner
+    if origin is dict:
+        return type(value) is dict and all(type(k) is str and _is_typed(v, inner[1]) for k, v in value.items())
+    if origin is list:
+        return type(value) is list and all(_is_typed(item, inner[0]) for item in value)
+    return hint is Any or type(value) is hint or (hint is float and type(value) is int)
+
+
+def _as_typed(value: Any, hint: Any) -> Any:
+    if get_origin(hint) is dict:
+        return {key: _as_typed(item, get_args(hint)[1]) for key, item in value.items()}
+    if get_origin(hint) is list:
+        return [_as_typed(item, get_args(hint)[0]) for item in value]
+    return float(value) if hint is float else value
 
 
 @cache
-def _describe(section: Any) -> tuple[ArgumentParser, dict[str, Any], list[str]]:
+def _describe(section: Any) -> tuple[dict[str, Any], list[str]]:
     hints, fields = get_type_hints(section), dataclasses.fields(section)
-    parser = ArgumentParser(exit_on_error=False, add_help=False)
-    for field in fields:
-        # jsonargparse builds any class that a value typed Any names, which would let a recipe run code.
-        plain = dict if hints[field.name] == dict[str, Any] else hints[field.name]
-        parser.add_argument(f"--{field.name}", type=plain)
     required = [f.name for f in fields if f.default is dataclasses.MISSING and f.default_factory is dataclasses.MISSING]
-    return parser, {field.name: hints[field.name] for field in fields}, required
+    return {field.name: hints[field.name] for field in fields}, required
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

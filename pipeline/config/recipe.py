@@ -26,6 +26,7 @@ from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tasks.registry import find_task
 
 ALL_STAGES = "all"
+PLANS_FOLDER = "plans"
 RUN_SECTION = "run"
 """What a run adds to its `config.yaml`. It is ignored here, so that the file is itself a recipe."""
 
@@ -94,7 +95,9 @@ class Recipe:
 
 
 def shipped_recipes() -> list[str]:
-    folders = [folder for folder in resources.files("recipes").iterdir() if folder.is_dir()]
+    folders = [
+        folder for folder in resources.files("recipes").iterdir() if folder.is_dir() and folder.name != PLANS_FOLDER
+    ]
     files = [f"{folder.name}/{file.name}" for folder in folders for file in folder.iterdir()]
     return sorted(name.removesuffix(".yaml") for name in files if name.endswith(".yaml"))
 
@@ -178,10 +181,14 @@ def _read(recipe: str) -> dict[str, Any]:
     else:
         require_known([recipe], shipped_recipes(), "", "recipe or missing file")
         source = resources.files("recipes") / f"{recipe}.yaml"
+    return read_yaml(source, recipe)
+
+
+def read_yaml(source: Any, name: str) -> dict[str, Any]:
     try:
-        return require_mapping(yaml.load(source.read_bytes(), _RecipeLoader), recipe)
+        return require_mapping(yaml.load(source.read_bytes(), _RecipeLoader), name)
     except yaml.YAMLError as error:
-        raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from error
+        raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 class _RecipeLoader(yaml.SafeLoader):

@@ -146,6 +146,8 @@ class TrainerConfig:
     """FSDP shards over this many neighbouring ranks and replicates across the rest. None is all ranks."""
     activation_checkpointing: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
+    profile_step: int | None = None
     deterministic: bool = False
     workers: int = 2
     log_every: int = 10
@@ -159,12 +161,17 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         floors = {"seed": 0, "steps": 1, "shard_size": 1, "workers": 0, "log_every": 1, "validate_every": 1}
         require_at_least(self, "trainer.", **floors, max_bad_steps=1, timeout_seconds=1)
-        require_at_least(self, "trainer.", decode_deadline=0.1, records_in_flight=0)
+        require_at_least(self, "trainer.", decode_deadline=0.1, records_in_flight=0, profile_step=1)
         require_shares(self, "trainer.")
         if self.zero_stage not in (1, 2, 3):
             raise UserError(f"trainer.zero_stage is {self.zero_stage}; use 1, 2 or 3")
         if self.strategy == "fsdp" and self.precision == "fp16":
             raise UserError("FSDP trains in bf16 or fp32; use --trainer.precision bf16, or another strategy for fp16")
+        if self.cuda_graphs and (self.strategy != "ddp" or self.activation_checkpointing):
+            raise UserError(
+                "trainer.cuda_graphs needs weights and activations that stay in place; "
+                "use --strategy ddp without trainer.activation_checkpointing, or --trainer.compile true"
+            )
         if self.offload and self.strategy != "deepspeed":
             raise UserError("trainer.offload needs --strategy deepspeed")
         if self.shard_size is not None and self.strategy != "fsdp":

@@ -17,23 +17,15 @@ def append_rows(rows: Tensor, lengths: Tensor, longest: int, extra: Tensor) -> J
     """
     (sequences, count), old = extra.shape, len(rows)
     tokens, lengths = old + extra.numel(), lengths.long()
-    packing = _packing(lengths + count, tokens, longest + count)
+    packing = Packing.on_device(lengths + count, tokens, longest + count)
     starts, ends = packing.offsets[:-1].long(), packing.offsets[1:].long()
     old_places = _count(old, rows) + count * torch.repeat_interleave(lengths, output_size=old)
     new_places = (ends[:, None] - count + _count(count, rows)).flatten()
     joined = rows.new_empty(tokens).index_copy_(0, old_places, rows).index_copy_(0, new_places, extra.flatten())
     visible = packing.real[:, None, None, :]
-    firsts = Pattern(_packing(torch.ones_like(lengths), sequences, 1), packing, visible, "full", tokens)
+    firsts = Pattern(Packing.on_device(torch.ones_like(lengths), sequences, 1), packing, visible, "full", tokens)
     pattern = Pattern(packing, packing, visible, "full", tokens**2 // sequences)
     return Joint(joined, pattern, (old_places, new_places), Subset(starts, firsts))
-
-
-def _packing(lengths: Tensor, tokens: int, longest: int) -> Packing:
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    sequence = torch.repeat_interleave(lengths, output_size=tokens)
-    position = _count(tokens, lengths) - offsets.index_select(0, sequence)
-    real = _count(longest, lengths) < lengths[:, None]
-    return Packing(offsets.int(), sequence, position, sequence * longest + position, real)
 
 
 def _count(stop: int, beside: Tensor) -> Tensor:

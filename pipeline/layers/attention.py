@@ -9,9 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.layers.flex import flex
 from pipeline.layers.packing import Packing
 
-Kernel = Literal["sdpa", "flash"]
+Kernel = Literal["sdpa", "flash", "flex"]
+
+_SHORT_KEYS = 256
+_NARROWEST_FLEX_HEAD = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,12 @@ class Pattern:
         """A token sees the tokens of its sequence that have its number in `segments`, which is `(tokens,)`."""
         padded = tokens.pad(segments)
         return cls._masked(tokens, padded[:, :, None] == padded[:, None, :], "custom")
+
+    def twice(self) -> Pattern:
+        """For two versions of the same sequences, one after the other."""
+        queries = self.queries.twice()
+        keys = queries if self.keys is self.queries else self.keys.twice()
+        return Pattern(queries, keys, self.visible.repeat(2, 1, 1, 1), self.kind, 2 * self.pairs)
 
     @classmethod
     def _masked(cls, tokens: Packing, visible: Tensor, kind: Literal["causal", "custom"]) -> Pattern:
@@ -92,12 +102,15 @@ def attend(
     """Attention over flat `(tokens, heads, head width)` tensors; the result has the shape of `query`.
 
     `bias` is added to the scores and broadcasts to `(sequences, heads, longest query, longest key)`. With a
-    `cache`, each sequence holds one new token, which sees itself and all cached ones. The flash kernel serves the
-    calls that it can (CUDA, half precision, a full or causal pattern, nothing else asked) and SDPA the rest.
+    `cache`, each sequence holds one new token, which sees itself and all cached ones. SDPA serves the calls that
+    the chosen kernel cannot. Both others need CUDA, and take no dropout, bias or cache. Flash also needs half
+    precision and a full or causal pattern.
     """
-    plain = pattern.kind != "custom" and not dropout and bias is None and cache is None
-    if kernel == "flash" and plain and query.is_cuda and query.dtype != torch.float32:
-        return _flash(query, key, value, pattern)
+    if query.is_cuda and not dropout and bias is None and cache is None:
+        if kernel == "flash" and pattern.kind != "custom" and query.dtype != torch.float32:
+            return _flash(query, key, value, pattern)
+        if kernel == "flex" and query.shape[-1] >= _NARROWEST_FLEX_HEAD:
+            return flex(query, key, value, pattern)
 
     key, value = pattern.keys.pad(key), pattern.keys.pad(value)
     mask: Tensor | None = pattern.visible
@@ -109,7 +122,10 @@ def attend(
     if bias is not None:
         mask = bias.to(query.dtype) if mask is None else torch.where(mask, bias.to(query.dtype), -torch.inf)
     query, key, value = (tensor.transpose(1, 2) for tensor in (pattern.queries.pad(query), key, value))
-    mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
+    if query.is_cpu and query.dtype == torch.bfloat16 and not dropout and key.shape[2] <= _SHORT_KEYS:
+        mixed = _written_out(query, key, value, mask)
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
     return pattern.queries.unpad(mixed.transpose(1, 2))
 
 
@@ -121,6 +137,14 @@ def attention_probabilities(query: Tensor, key: Tensor, pattern: Pattern) -> Ten
     scores = torch.einsum("sqhd,skhd->shqk", pattern.queries.pad(query), pattern.keys.pad(key)).float()
     scores = (scores * query.shape[-1] ** -0.5).masked_fill(~pattern.visible, -torch.inf)
     return pattern.queries.unpad(scores.softmax(-1).transpose(1, 2))
+
+
+def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """On short sequences in bf16, two batched products are up to six times as fast as SDPA's CPU kernel."""
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    if mask is not None:
+        scores += mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf).to(scores.dtype)
+    return scores.softmax(-1) @ value
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from pipeline.layers.attention import Pattern
+from pipeline.layers.dropout import Dropout
 from pipeline.layers.transformer import Encoder, LayerNorm, TransformerConfig
 
 
@@ -14,7 +15,7 @@ class Placement(nn.Module):
         self.positions = nn.Embedding(positions, config.width)
         self.types = nn.Embedding(types, config.width) if types else None
         self.norm = LayerNorm(config.width, config.norm_eps)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, vectors: Tensor, positions: Tensor, types: Tensor | None = None) -> Tensor:
         """Without `types`, every vector has type 0."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from pipeline.layers.packing import Packing
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
+from pipeline.layers.vocabulary import word_scores
 
 
 def fuse_logits(logits: Tensor, clips: Packing, fusion: str) -> Tensor:
@@ -32,9 +33,12 @@ class TiedHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.flops_per_row = 2 * config.width * (config.width + outputs)
 
-    def forward(self, states: Tensor) -> Tensor:
-        weight = self.weight.T if self.transposed else self.weight
-        return F.linear(self.norm(F.gelu(self.dense(states))), weight, self.bias)
+    def forward(self, states: Tensor, labels: Tensor | None = None, label_smoothing: float = 0.0) -> Tensor:
+        """The outputs or, given `labels`, each row's cross-entropy, for which they are never all held."""
+        queries, weight = self.norm(F.gelu(self.dense(states))), self.weight.T if self.transposed else self.weight
+        if labels is None:
+            return F.linear(queries, weight, self.bias)
+        return word_scores(queries, weight, self.bias, labels, label_smoothing).cross_entropy
 
 
 class TransformHead(nn.Module):

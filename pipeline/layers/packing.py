@@ -35,6 +35,15 @@ class Packing:
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
         return cls(*map(torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)))
 
+    @classmethod
+    def on_device(cls, lengths: Tensor, tokens: int, longest: int) -> Packing:
+        """Given the lengths' sum and a bound on them, it reads no value, and so does not wait for the device."""
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+        sequence = torch.repeat_interleave(lengths.long(), output_size=tokens)
+        position = torch.arange(tokens, device=lengths.device) - offsets.index_select(0, sequence)
+        real = torch.arange(longest, device=lengths.device) < lengths[:, None]
+        return cls(offsets, sequence, position, sequence * longest + position, real)
+
     @property
     def sequences(self) -> int:
         return self.real.shape[0]
@@ -52,13 +61,12 @@ class Packing:
         return self.offsets.diff()
 
     def one_longer(self) -> Packing:
-        """With one more token at the end of each sequence. It reads no value, so it can run on the device."""
-        device, lengths, tokens = self.real.device, self.lengths + 1, self.tokens + self.sequences
-        offsets = self.offsets + torch.arange(self.sequences + 1, dtype=torch.int32, device=device)
-        sequence = torch.repeat_interleave(lengths.long(), output_size=tokens)
-        position = torch.arange(tokens, device=device) - offsets.index_select(0, sequence)
-        real = torch.arange(self.longest + 1, device=device) < lengths[:, None]
-        return Packing(offsets, sequence, position, sequence * real.shape[1] + position, real)
+        """With one more token at the end of each sequence."""
+        return Packing.on_device(self.lengths + 1, self.tokens + self.sequences, self.longest + 1)
+
+    def twice(self) -> Packing:
+        """These sequences and then the same again."""
+        return Packing.on_device(self.lengths.repeat(2), 2 * self.tokens, self.longest)
 
     def pad(self, flat: Tensor) -> Tensor:
         """`(tokens, ...)` to `(sequences, longest, ...)`, with zeros after each sequence."""

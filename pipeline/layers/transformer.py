@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from datamodules.errors import UserError
 from pipeline.layers.attention import Kernel, KeyValueCache, Pattern, attend
+from pipeline.layers.buckets import bucketed, with_rows
+from pipeline.layers.dropout import Dropout, dropout
 
 BERT_STD = 0.02
 
@@ -98,7 +101,7 @@ class Attention(nn.Module):
             cache=cache,
             kernel=config.attention_kernel,
         )
-        return F.dropout(self.output(mixed.flatten(1)), config.dropout, self.training)
+        return dropout(self.output(mixed.flatten(1)), config.dropout, self.training)
 
 
 class FeedForward(nn.Module):
@@ -106,7 +109,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.expand = nn.Linear(config.width, config.feedforward_width)
         self.contract = nn.Linear(config.feedforward_width, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.norm = LayerNorm(config.width, config.norm_eps)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -139,8 +142,14 @@ class EncoderLayer(Layer):
         kept = states.index_select(0, keep.rows if rows is None else rows.index_select(0, keep.rows))
         return self.feedforward(self.attention(kept, states, keep.pattern, None, rows))
 
+    def on_all_tokens(self, states: Tensor, pattern: Pattern) -> Tensor:
+        return self.feedforward(self.attention(states, states, pattern))
+
 
 class Encoder(nn.Module):
+    in_buckets: Callable[[Any, Tensor, Pattern], Tensor] | None = None
+    """`EncoderLayer.on_all_tokens` compiled for fixed shapes. In training, it runs the layers that it can."""
+
     def __init__(self, config: TransformerConfig, layers: int) -> None:
         super().__init__()
         self.config = config
@@ -154,11 +163,17 @@ class Encoder(nn.Module):
         With `rows`, the sequences are made of those rows of `states`, and a row that many sequences share goes
         through the first layer's projections once. With `keep`, the last layer computes and returns only that subset.
         """
+        fixed = self.in_buckets if self.training and pattern.kind == "full" else None
+        bucket, tokens = bucketed(pattern.queries) if fixed else pattern, pattern.queries.tokens
         for number, layer in enumerate(self.layers, 1):
             assert isinstance(layer, Layer)
-            states = layer.run(states, pattern, rows, keep if number == len(self.layers) else None)
+            subset = keep if number == len(self.layers) else None
+            if fixed and rows is None and subset is None:
+                states = fixed(layer, with_rows(states, bucket.queries.tokens), bucket)
+            else:
+                states = layer.run(with_rows(states, tokens) if rows is None else states, pattern, rows, subset)
             rows = None
-        return states
+        return states if keep or not fixed else with_rows(states, tokens)
 
     def flops(self, pattern: Pattern, shared_rows: int | None = None, keep: Subset | None = None) -> int:
         """Forward FLOPs of the matrix products on real tokens."""

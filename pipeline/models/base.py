@@ -131,6 +131,10 @@ class Network(nn.Module, ABC):
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
         """Update `memory`. It is called without gradients and alike on every rank, after each step not skipped."""
 
+    @property
+    def updates_memory(self) -> bool:
+        return self.memory is not None and self.task is None and type(self).after_step is not Network.after_step
+
     def draw_weights(self, part: nn.Module) -> None:
         part.apply(partial(initialise_like_bert, std=self.config.initial_std))
 

@@ -256,3 +256,6 @@ class CausalTransfer(Transfer):
 
     def word_logits(self, network: Any, states: Tensor) -> Tensor:
         return self.word_head(network)(states)
+
+    def word_losses(self, network: Any, states: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        return self.word_head(network)(states, labels, label_smoothing)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.objectives.targets import Targets
 
@@ -17,6 +17,11 @@ def classification_loss(logits: Tensor, targets: Targets, label_smoothing: float
     """Any objective that picks a class, from `(predictions, classes)` logits: words, actions, orders and matches."""
     losses = F.cross_entropy(logits.float(), targets.labels, reduction="none", label_smoothing=label_smoothing)
     return targets.group_means(losses)
+
+
+def word_loss(head: nn.Module, states: Tensor, targets: Targets) -> Tensor:
+    """`classification_loss` of a TiedHead on the targets' rows of `states`, without holding all its logits."""
+    return targets.group_means(head(targets.select(states), targets.labels))
 
 
 def masked_frame_nce(predictions: Tensor, frames: Tensor, frame_group: Tensor, targets: Targets) -> Tensor:

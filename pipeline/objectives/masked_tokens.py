@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.objectives.completion import classification_loss
+from pipeline.layers.vocabulary import WordScores
 from pipeline.objectives.targets import Targets
 
 
@@ -19,15 +19,21 @@ def modality_rates(
 
 
 def masked_token_loss(
-    word_logits: Tensor, frame_logits: Tensor, frame_group: Tensor, frame_selected: Tensor, targets: Targets
+    words: WordScores,
+    frame_logits: Tensor,
+    frame_group: Tensor,
+    frame_selected: Tensor,
+    predicts_frame: Tensor,
+    targets: Targets,
 ) -> Tensor:
     """Each selected word or frame must pick itself, against the vocabulary and its group's unselected frames.
 
-    The logits are `(predictions, vocabulary)` and `(predictions, frames)`. A word's label is its id, and a frame's is
-    its number plus the size of the vocabulary.
+    `frame_logits` is `(predictions, frames)`. A word's label is its id, and a frame's is its number.
     """
-    frame_labels = word_logits.shape[1] + torch.arange(len(frame_group), device=frame_group.device)
+    frame_labels = targets.labels.where(predicts_frame, 0)[:, None]
+    own_frame = frame_logits.gather(1, frame_labels)[:, 0]
     negatives = (targets.group[:, None] == frame_group) & ~frame_selected
-    candidates = negatives | (targets.labels[:, None] == frame_labels)
-    logits = torch.cat([word_logits.float(), frame_logits.float().masked_fill(~candidates, -torch.inf)], 1)
-    return classification_loss(logits, targets)
+    # The vocabulary joins as one column, so that no row is without a candidate.
+    others = torch.stack([words.log_partition, own_frame.masked_fill(~predicts_frame, -torch.inf)], 1)
+    log_partition = torch.cat([others, frame_logits.masked_fill(~negatives, -torch.inf)], 1).logsumexp(1)
+    return targets.group_means(log_partition - own_frame.where(predicts_frame, words.own))

@@ -16,7 +16,6 @@ from pipeline.config.task import TaskConfig
 from pipeline.models.base import Losses, Network
 from pipeline.models.registry import find_architecture
 from pipeline.models.transfer import CausalTransfer, Seen, Transfer
-from pipeline.objectives.completion import classification_loss
 from pipeline.objectives.targets import Targets
 from pipeline.tasks.base import Case, Example, Outcome, Task, TaskBatch
 from pipeline.tasks.beam_search import BeamSearch
@@ -77,9 +76,10 @@ class Captioning(Task):
         )
 
     def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
-        layout, targets = batch.targets
-        logits = writer_for(self.transfer).logits(network, batch.inputs, layout)
-        return Losses({"words": classification_loss(logits, targets, self.config.label_smoothing)}, {})
+        (layout, targets), writer = batch.targets, writer_for(self.transfer)
+        states = writer.states(network, batch.inputs, layout)
+        losses = writer.losses(network, states, targets.labels, self.config.label_smoothing)
+        return Losses({"words": targets.group_means(losses)}, {})
 
     def write(self, network: Network, seen: Sequence[Seen]) -> list[str]:
         config, tokenizer = self.config, self.transfer.tokenizer

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.layers.dropout import Dropout
 from pipeline.layers.heads import fuse_logits
 from pipeline.layers.transformer import LayerNorm
 from pipeline.models.base import Network
@@ -19,7 +20,7 @@ class Classifier(nn.Module):
         self.fusion = getattr(config, "clip_fusion", "mean")
         self.attention = nn.Linear(width, 1, bias=False) if pooling == "attention" else None
         hidden = [nn.Linear(width, 2 * width), nn.GELU(), LayerNorm(2 * width, config.norm_eps)] if deep else []
-        self.layers = nn.Sequential(nn.Dropout(config.dropout), *hidden, nn.Linear(width * (1 + deep), outputs))
+        self.layers = nn.Sequential(Dropout(config.dropout), *hidden, nn.Linear(width * (1 + deep), outputs))
         network.draw_weights(self)
 
     def forward(self, views: Views) -> Tensor:

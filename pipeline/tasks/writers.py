@@ -1,6 +1,6 @@
 """The two ways in which a model writes a caption: with a decoder, or with its encoder under a causal mask.
 
-Each gives the logits of whole captions for training, and one token at a time from a key-value cache.
+Each gives the loss of every token of whole captions for training, and logits a token at a time from a key-value cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -57,9 +57,15 @@ class DecoderWriter:
         ids, tokens = pack(captions)
         return ids, Pattern.causal(tokens), Pattern.full(tokens, self.transfer.memory_layout(inputs))
 
-    def logits(self, network: Any, inputs: Inputs, layout: Any) -> Tensor:
-        (ids, causal, to_memory), decoder = layout, self._decoder(network)
-        return decoder.head(decoder(ids, causal, self._memory(network, inputs), to_memory))
+    def states(self, network: Any, inputs: Inputs, layout: Any) -> Tensor:
+        ids, causal, to_memory = layout
+        return self._decoder(network)(ids, causal, self._memory(network, inputs), to_memory)
+
+    def logits(self, network: Any, states: Tensor) -> Tensor:
+        return self._decoder(network).head(states)
+
+    def losses(self, network: Any, states: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        return self._decoder(network).head(states, labels, label_smoothing)
 
     def start(self, network: Any, inputs: Inputs, beams: int) -> Decoding:
         decoder: Any = self._decoder(network)
@@ -78,7 +84,7 @@ class DecoderWriter:
             for layer, key_value, cache in zip(layers, remembered, caches, strict=True):
                 states, cross = layer.attention(states, states, alone, cache=cache), layer.memory_attention
                 states = layer.feedforward(cross.norm(states + cross.branch(cross.query(states), key_value, to_memory)))
-            return decoder.head(states)
+            return self.logits(network, states)
 
         return Decoding(step, caches)
 
@@ -106,11 +112,17 @@ class CausalWriter:
         words = ids, tokens.position, prefix.index_select(0, tokens.sequence)
         return words, joint.rows, Pattern.causal(joint.pattern.queries, prefix), joint.part_rows[-1]
 
-    def logits(self, network: Any, inputs: Inputs, layout: Any) -> Tensor:
+    def states(self, network: Any, inputs: Inputs, layout: Any) -> Tensor:
         transfer, (words, rows, causal, caption_rows) = self.transfer, layout
         embedded = torch.cat([transfer.embed_prefix(network, inputs), transfer.embed_caption(network, *words)])
         states = transfer.run_layers(network, embedded.index_select(0, rows), causal)
-        return transfer.word_logits(network, states.index_select(0, caption_rows))
+        return states.index_select(0, caption_rows)
+
+    def logits(self, network: Any, states: Tensor) -> Tensor:
+        return self.transfer.word_logits(network, states)
+
+    def losses(self, network: Any, states: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        return self.transfer.word_losses(network, states, labels, label_smoothing)
 
     def start(self, network: Any, inputs: Inputs, beams: int) -> Decoding:
         transfer = self.transfer
@@ -130,7 +142,7 @@ class CausalWriter:
             states = transfer.embed_caption(network, ids, torch.full_like(ids, position), lengths)
             for layer, cache in zip(layers, caches, strict=True):
                 states = layer.feedforward(layer.attention(states, states, alone, cache=cache))
-            return transfer.word_logits(network, states)
+            return self.logits(network, states)
 
         return Decoding(step, caches)
 

@@ -19,7 +19,7 @@ from datamodules.files import make_writable_folder
 from datamodules.shards import storage
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
-from pipeline.devices import Precision, pick_device
+from pipeline.devices import Precision, keep_freed_memory, pick_device
 from pipeline.exporting import Location
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
@@ -38,6 +38,7 @@ from pipeline.training.stage import fit_stage, quiet_lightning, training_precisi
 from pipeline.training.starting import adopted_model, first_model, recipe_for, resized_model
 from pipeline.training.state import LoopState
 from pipeline.training.supervisor import Run
+from pipeline.training.tracing import Tracer
 from pipeline.training.tracking import Tracker
 from pipeline.training.watchdog import Watchdog
 from pipeline.video_input import open_reader
@@ -165,6 +166,9 @@ class Job:
             validation=preflight.validation,
             identity=identity_of(self.recipe, preflight.shards) | {"id": run_id},
         )
+        if (traced := self.recipe.trainer.profile_step) and cluster.rank == 0:
+            callbacks = [*callbacks, Tracer(state, traced, self.folder.path)]
+        keep_freed_memory(cluster.device)
         try:
             while True:
                 try:

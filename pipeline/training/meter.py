@@ -34,6 +34,7 @@ class Meter:
             "samples_per_second": records / seconds,
             "tokens_per_second": tokens / seconds,
             **({"mfu": flops / (seconds * ranks * self._peak_flops)} if flops else {}),
+            **({"flops_per_record": flops / records} if flops else {}),
             "data_wait_seconds": waited / ranks,
             "data_wait_share": waited / (ranks * seconds),
         }

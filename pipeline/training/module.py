@@ -27,6 +27,7 @@ from pipeline.models.pairs import DualEncoder, JointEncoder
 from pipeline.models.transfer import Transfer
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tokenizer import TextTokenizer
+from pipeline.training.compiling import begin_graphed_pass
 from pipeline.training.negatives import gather_pool, with_live_rows
 from pipeline.training.optimizer import Adam, learning_rate_at, parameter_groups
 from pipeline.training.state import LoopState
@@ -45,6 +46,7 @@ class StageSettings:
     plan: BatchPlan
     precision: Precision
     seed: int
+    cuda_graphs: bool = False
 
 
 class PretrainingModule(LightningModule):
@@ -181,6 +183,9 @@ class PretrainingModule(LightningModule):
         # The factor is 1, or NaN if the loss is not finite. That reaches every rank's gradient norm, so all skip.
         return total * (total.detach() * 0 + 1)
 
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad(set_to_none=not self.settings.cuda_graphs)
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.parallelism.clip(self.adam)
 
@@ -189,7 +194,7 @@ class PretrainingModule(LightningModule):
         """Let the network update its memory. Every rank must call it."""
         passes, self._remembered = self._remembered, []
         parallelism = self.parallelism
-        if self.network.memory is not None and self.network.task is None and parallelism.gradient_norm().isfinite():
+        if self.network.updates_memory and parallelism.gradient_norm().isfinite():
             plan, rank = self.settings.plan, parallelism.cluster.rank
             remembered = {name: gather_pool([one[name] for one in passes], plan, rank) for name in passes[0]}
             self.network.after_step(remembered, partial(parallelism.exact_weights, self.network))
@@ -209,6 +214,8 @@ class PretrainingModule(LightningModule):
         seed = int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0])
         generator = torch.cuda.default_generators[cluster.device.index] if cluster.device.type == "cuda" else None
         (generator or torch.default_generator).manual_seed(seed)
+        if self.settings.cuda_graphs:
+            begin_graphed_pass(self.network)
         # Entered here because DeepSpeed's engine turns off an autocast that surrounds it.
         with autocast(cluster.device, self.settings.precision):
             return self.network(batch, tuple(self.weights))

@@ -68,6 +68,11 @@ class Adam(torch.optim.Optimizer):
         for group in self.param_groups:
             group["lr"] = learning_rate * group["scale"]
 
+    def gradient_norm(self) -> Tensor:
+        """Of sharded gradients, a sharded tensor."""
+        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        return nn.utils.get_total_norm(gradients, foreach=True)
+
     def clip(self, gradient_norm: Tensor) -> None:
         """Have the kernel clip this step's gradients, or skip the step if they are not finite, with no host sync."""
         norm = gradient_norm.float()

@@ -29,6 +29,7 @@ from pipeline.tasks.registry import find_task
 from pipeline.training.checkpoint_format import read_tensors
 from pipeline.training.checkpoint_store import Checkpoint
 from pipeline.training.cluster import Cluster
+from pipeline.training.compiling import compile_layers
 from pipeline.training.module import StageSettings
 from pipeline.training.optimizer import MOMENTS, scale_of
 from pipeline.training.strategies import FullySharded, JoinedEnvironment, OneDevice, Replicated
@@ -65,14 +66,13 @@ def fit_stage(
     architecture = find_architecture(recipe.architecture)
 
     network = trainable_network(model, recipe, name)
-    settings = StageSettings(stage, steps, recipe.optimizer, plan, precision, recipe.trainer.seed)
+    settings = StageSettings(
+        stage, steps, recipe.optimizer, plan, precision, recipe.trainer.seed, recipe.trainer.cuda_graphs
+    )
     module = architecture(network, settings, state)
-    builder: Any = partial(_builder_after, state.step, recipe, name, recipe.data_in(name), model, reader)
-    if recipe.task:  # One for all steps, as a task keeps what it has opened.
-        builder = builder_for(recipe, recipe.data, model, reader, stage.weights)
     data = VideoTextDataModule(
         shards,
-        builder,
+        builders_by_step(recipe, name, model, reader, state.step),
         plan,
         steps=steps.stop - state.step,
         seed=recipe.trainer.seed,
@@ -133,6 +133,13 @@ def builder_for(
     return builder
 
 
+def builders_by_step(recipe: Recipe, stage: str, model: SavedModel, reader: ClipReader, first_step: int) -> Any:
+    """What VideoTextDataModule takes as its builder."""
+    if recipe.task:  # One for all steps, as a task keeps what it has opened.
+        return builder_for(recipe, recipe.data, model, reader, recipe.stages[stage].weights)
+    return partial(_builder_after, first_step, recipe, stage, recipe.data_in(stage), model, reader)
+
+
 def _builder_after(
     first_step: int, recipe: Recipe, stage: str, data: Any, model: SavedModel, reader: ClipReader, steps: int
 ) -> BatchBuilder[Any, Any]:
@@ -168,9 +175,7 @@ def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
     for layer in network.modules():
         if isinstance(layer, Layer):
             layer.recompute = recipe.trainer.activation_checkpointing
-            if recipe.trainer.compile:
-                # Only `forward`, so that the hooks with which FSDP and ZeRO gather a layer stay outside the graph.
-                layer.forward = torch.compile(layer.forward, dynamic=True)
+    compile_layers(network, recipe.trainer)
     return network
 
 

@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline import devices
 from pipeline.layers.transformer import Layer
@@ -69,8 +69,7 @@ class Parallelism:
         """Called before the optimiser is made."""
 
     def clip(self, adam: Adam) -> None:
-        gradients = [p.grad for group in adam.param_groups for p in group["params"] if p.grad is not None]
-        self._gradient_norm = _whole(nn.utils.get_total_norm(gradients, foreach=True))
+        self._gradient_norm = _whole(adam.gradient_norm())
         adam.clip(self._gradient_norm)
 
     def gradient_norm(self) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from datamodules.training_data import ForwardPass, Skip
 from pipeline.config.recipe import Recipe
-from pipeline.devices import peak_flops
+from pipeline.devices import Readout, peak_flops
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.tokenizer import TextTokenizer
@@ -52,7 +52,7 @@ class Run:
 
 class _Taken(NamedTuple):
     step: int
-    gradient_norm: Tensor
+    gradient_norm: Readout
     own_losses: Tensor
     keys: list[str]
 
@@ -96,7 +96,7 @@ class Supervisor(Callback):
         module.end_step()
         state.step += 1
         state.position += module.settings.plan.global_batch_size
-        taken = _Taken(state.step, module.parallelism.gradient_norm(), module.step_losses, self._keys)
+        taken = _Taken(state.step, Readout(module.parallelism.gradient_norm()), module.step_losses, self._keys)
         self._keys = []
 
         minutes = recipe.checkpoint.minutes

@@ -64,6 +64,7 @@ class Zero(Parallelism, DeepSpeedStrategy):
     ) -> None:
         self._deepspeed = import_deepspeed(cluster.device)
         zero: dict[str, Any] = {"stage": trainer.zero_stage, "reduce_bucket_size": 25_000_000}
+        zero["overlap_comm"] = cluster.device.type == "cuda"
         if trainer.offload:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": cluster.device.type == "cuda"}
         config = {

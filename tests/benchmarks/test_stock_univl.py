@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.stock_univl import StockUniVL, pad_group
-from benchmarks.univl_step import PAPER_SLOTS, builder_for, narrated_group, our_losses
+from benchmarks.stock_univl import StockUniVL, pad_groups
+from benchmarks.univl_step import PAPER_SLOTS, builder_for, narrated_group
 from pipeline import load_recipe
 from pipeline.layers.pretrained import translate
+from pipeline.measuring.bare_loop import mean_losses
 from pipeline.models.univl.authors import _keys
 from pipeline.models.univl.network import UniVL
 from pipeline.weights import load_matching
@@ -38,13 +39,13 @@ def renamed(key):
     return key
 
 
-@pytest.mark.parametrize("slots", [PAPER_SLOTS, None])
+@pytest.mark.parametrize(("slots", "attention"), [(PAPER_SLOTS, "sdpa"), (None, "eager")])
 @pytest.mark.parametrize("stage", ["encoders", "joint"])
-def test_the_baseline_computes_our_losses_and_gradients(stage, slots):
+def test_the_baseline_computes_our_losses_and_gradients(stage, slots, attention):
     sizes = {"width": 16, "heads": 2, "feedforward_width": 24, "text_layers": 2, "video_layers": 1, "decoder_layers": 2}
     recipe = load_recipe("univl/paper", {f"model.{key}": size for key, size in sizes.items()})
     torch.manual_seed(0)
-    ours, stock = UniVL(recipe.model, 50, 12).eval(), StockUniVL(recipe.model, 50, 12).eval()
+    ours, stock = UniVL(recipe.model, 50, 12).eval(), StockUniVL(recipe.model, 50, 12, attention).eval()
     with torch.no_grad():
         for parameter in stock.parameters():
             parameter.normal_(std=0.3)
@@ -54,8 +55,8 @@ def test_the_baseline_computes_our_losses_and_gradients(stage, slots):
     assert load_matching(ours, translate(tensors, _keys(recipe.model))) == []
 
     builder = builder_for(recipe, stage)
-    group = narrated_group(builder, 2, 50, 12, np.random.default_rng(0))
-    losses = our_losses(ours, builder.objectives, builder.collate([group])), stock(pad_group(group, slots))
+    groups = [narrated_group(builder, 2, 50, 12, np.random.default_rng(seed)) for seed in range(3)]
+    losses = mean_losses(ours, ours(builder.collate(groups), builder.objectives), 2), stock(pad_groups(groups, slots))
     assert losses[0].keys() == recipe.stages[stage].objectives.keys()
     torch.testing.assert_close(*losses, rtol=0, atol=1e-4)
     for named in losses:

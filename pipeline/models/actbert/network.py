@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from datamodules.loading import to_device
 from pipeline.layers.attention import Pattern
+from pipeline.layers.dropout import Dropout
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead, TransformHead
 from pipeline.layers.packing import Packing, pack
@@ -31,7 +32,7 @@ from pipeline.models.actbert.reader import ClipWithRegions
 from pipeline.models.actbert.tangled import TangledBlock
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
-from pipeline.objectives.completion import classification_loss
+from pipeline.objectives.completion import classification_loss, word_loss
 from pipeline.objectives.masked_objects import masked_object_loss
 
 _PAIRS_AT_ONCE = 512
@@ -53,7 +54,7 @@ class ActionEncoder(nn.Module):
         self.projection = nn.Linear(feature_width, config.width)
         self.positions = nn.Embedding(config.action_positions, config.width) if config.action_positions else None
         self.norm = LayerNorm(config.width, config.norm_eps)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.encoder = Encoder(config, config.action_layers)
 
     def embed(self, features: Tensor, frames: Packing) -> Tensor:
@@ -69,7 +70,7 @@ class RegionEncoder(nn.Module):
         self.projection = nn.Linear(config.region_feature_width or PUBLISHED_REGION_FEATURE_WIDTH, config.region_width)
         self.box = nn.Linear(len(WHOLE_FRAME), config.region_width)
         self.norm = LayerNorm(config.region_width, config.norm_eps)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.encoder = Encoder(config.region_stream, config.region_layers)
 
     def embed(self, features: Tensor, boxes: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ class MatchHead(nn.Module):
         super().__init__()
         widths = config.width, config.width, config.region_width
         self.poolers = nn.ModuleList(nn.Linear(width, config.tangled_width) for width in widths)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.classifier = nn.Linear(config.tangled_width, 2)
         self.flops_per_row = 2 * sum(widths) * config.tangled_width
 
@@ -143,7 +144,7 @@ class ActBERT(Network):
     def losses(self, batch: ActBERTBatch, objectives: Collection[str]) -> Losses:
         states, losses = self.encode(batch), {}
         if "mlm" in objectives:
-            losses["mlm"] = classification_loss(self.word_head(batch.words.select(states.text)), batch.words)
+            losses["mlm"] = word_loss(self.word_head, states.text, batch.words)
         if "mam" in objectives:
             losses["mam"] = classification_loss(self.action_head(batch.actions.select(states.actions)), batch.actions)
         if "mom" in objectives:

@@ -1,10 +1,10 @@
 """ActBERT's tangled block, in which the actions choose what each stream learns of the others."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.attention import Pattern, attend
+from pipeline.layers.dropout import dropout
 from pipeline.layers.transformer import FeedForward, Layer, LayerNorm, TransformerConfig, feedforward_flops
 from pipeline.models.actbert.config import ActBERTConfig
 from pipeline.models.actbert.layout import Stream, Tangle
@@ -23,7 +23,7 @@ class StreamPart(nn.Module):
         self.feedforward = FeedForward(stream)
 
     def forward(self, states: Tensor, mixed: Tensor) -> Tensor:
-        return self.feedforward(self.norm(states + F.dropout(self.output(mixed), self.config.dropout, self.training)))
+        return self.feedforward(self.norm(states + dropout(self.output(mixed), self.config.dropout, self.training)))
 
 
 class TangledBlock(Layer):

@@ -18,7 +18,13 @@ from pipeline.layers.transformer import TransformerConfig
 from pipeline.models.added.config import AddedConfig
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.objectives import corruption
-from pipeline.objectives.completion import classification_loss, frame_regression, intra_video_nce, masked_frame_nce
+from pipeline.objectives.completion import (
+    classification_loss,
+    frame_regression,
+    intra_video_nce,
+    masked_frame_nce,
+    word_loss,
+)
 from pipeline.objectives.matching import diagonal_cross_entropy
 from pipeline.objectives.targets import Targets
 from pipeline.tokenizer import TextTokenizer
@@ -87,7 +93,7 @@ class MaskedWords(Added):
         return View(_pairs(pairs, [ids for ids, _ in draws]), targets)
 
     def forward(self, states: PairStates, view: View, features: Tensor) -> Tensor:
-        return classification_loss(self.head(view.targets.select(states.words)), view.targets)
+        return word_loss(self.head, states.words, view.targets)
 
 
 class Reconstruction(Added):
@@ -114,7 +120,7 @@ class Reconstruction(Added):
         rows, to_memory = memories[states.frames is not None]
         memory = states.words if states.frames is None else torch.cat([states.words, states.frames])
         decoded = self.decoder(ids, causal, memory.index_select(0, rows), to_memory)
-        return classification_loss(self.decoder.head(decoded), view.targets)
+        return word_loss(self.decoder.head, decoded, view.targets)
 
 
 class SentenceOrder(Added):

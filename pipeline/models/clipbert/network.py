@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from datamodules.loading import to_device
 from pipeline.layers.appending import append_rows
+from pipeline.layers.dropout import Dropout
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.joining import Joint
@@ -22,7 +23,7 @@ from pipeline.models.clipbert.batch import ClipBERTBatch
 from pipeline.models.clipbert.cnn import GridCNN, frame_flops
 from pipeline.models.clipbert.config import ClipBERTConfig, Fusion
 from pipeline.models.pairs import Pairs, PairStates, score_in_chunks
-from pipeline.objectives.completion import classification_loss
+from pipeline.objectives.completion import classification_loss, word_loss
 
 _PIXELS_AT_ONCE = 2**22
 
@@ -36,7 +37,7 @@ class GridEmbedding(nn.Module):
         self.columns = nn.Embedding(config.grid_columns, config.width)
         self.types = nn.Embedding(1, config.width)
         self.norm = LayerNorm(config.width, config.norm_eps)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, grids: Tensor, kept: Tensor | None = None) -> Tensor:
         """`(grids, rows, columns, width)` to flat cells: all, or each grid's line of `kept`."""
@@ -97,7 +98,7 @@ class ClipBERT(Network):
         states = self.encode(batch.masked_ids, batch.text, cells, batch.joint, batch.kept)
         losses = {}
         if "mlm" in objectives:
-            losses["mlm"] = classification_loss(self.word_head(batch.words.select(states)), batch.words)
+            losses["mlm"] = word_loss(self.word_head, states, batch.words)
         if "match" in objectives:
             logits = self.match_head(states.index_select(0, batch.first_rows.flatten()))
             fused = fuse_clips(logits.unflatten(0, batch.first_rows.shape), self.config.clip_fusion)

@@ -21,7 +21,7 @@ from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequ
 from pipeline.models.decembert.config import DeCEMBERTConfig
 from pipeline.models.decembert.reader import DescribedClip
 from pipeline.models.pairs import Pairs, PairStates
-from pipeline.objectives.completion import classification_loss
+from pipeline.objectives.completion import word_loss
 from pipeline.objectives.constrained_attention import AttentionBlocks, caption_attention, constrained_attention_loss
 from pipeline.objectives.one_hot import one_hot_loss
 
@@ -94,7 +94,7 @@ class DeCEMBERT(Network):
         states, attention = self.encode(frame_states, batch.sequences, blocks)
         losses = {}
         if "mlm" in objectives:
-            losses["mlm"] = classification_loss(self.word_head(batch.words.select(states)), batch.words)
+            losses["mlm"] = word_loss(self.word_head, states, batch.words)
         if "match" in objectives:
             losses["match"] = one_hot_loss(self.match_logits(states, batch.sequences), batch.matches)
         if blocks is not None:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.attention import Pattern
+from pipeline.layers.dropout import Dropout
 from pipeline.layers.embeddings import Placement, TextEncoder
 from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing
@@ -59,7 +60,7 @@ class Projection(nn.Module):
     def __init__(self, config: HEROConfig, inputs: int) -> None:
         super().__init__()
         self.norm = LayerNorm(inputs, config.outer_norm_eps)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.linear = nn.Linear(inputs, config.width)
 
     def forward(self, vectors: Tensor) -> Tensor:

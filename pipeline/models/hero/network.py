@@ -36,7 +36,7 @@ from pipeline.models.hero.encoders import (
     TemporalEncoder,
 )
 from pipeline.models.pairs import Pairs, PairStates
-from pipeline.objectives.completion import classification_loss, frame_regression, masked_frame_nce
+from pipeline.objectives.completion import classification_loss, frame_regression, masked_frame_nce, word_loss
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
 
 _QUERIES_AT_ONCE = 512
@@ -77,8 +77,8 @@ class HERO(Network):
     def losses(self, batch: HEROBatch, objectives: Collection[str]) -> Losses:
         losses, features, timeline = Losses({}, {}), self.features(batch.video), batch.timeline
         if words := batch.words:
-            states = words.targets.select(self.read_subtitles(words.subtitles, features))
-            losses.by_group["mlm"] = classification_loss(self.word_head(states), words.targets)
+            states = self.read_subtitles(words.subtitles, features)
+            losses.by_group["mlm"] = word_loss(self.word_head, states, words.targets)
         if frames := batch.frames:
             states = self.temporal_encoder(self.fuse(frames.subtitles, features, frames.hidden), timeline)
             # Detached, or a backbone that trains would learn to give features that are easy to predict.

@@ -20,7 +20,7 @@ from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.univl.batch import CrossInputs, UniVLBatch
 from pipeline.models.univl.config import UniVLConfig
-from pipeline.objectives.completion import classification_loss, masked_frame_nce
+from pipeline.objectives.completion import masked_frame_nce, word_loss
 from pipeline.objectives.matching import bag_mil_nce, diagonal_cross_entropy
 
 
@@ -83,29 +83,28 @@ class UniVL(Network):
         return self._scaled(pattern.queries.mean(self.text_encoder(ids, pattern), skip_first=True))
 
     def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
-        return self._embed_features(self.features(video), pattern)
+        return self._scaled(pattern.queries.mean(self.video_encoder(self.features(video), pattern)))
 
     def losses(self, batch: UniVLBatch, objectives: Collection[str]) -> Losses:
         losses = Losses({}, {})
         features = self.features(batch.video)
+        texts, videos = self._encode_versions(batch, features, clean="mil_nce" in objectives)
         if "mil_nce" in objectives:
-            sides = self.embed_text(batch.ids, batch.text), self._embed_features(features, batch.frames)
-            losses.embeddings["mil_nce"] = tuple(side.unflatten(0, (-1, batch.bag_size)) for side in sides)
+            sides = batch.text.queries.mean(texts[0], skip_first=True), batch.frames.queries.mean(videos[0])
+            losses.embeddings["mil_nce"] = tuple(self._scaled(s).unflatten(0, (-1, batch.bag_size)) for s in sides)
         if (cross := batch.cross) is None:
             return losses
 
-        text_states = self.text_encoder(cross.masked_ids, batch.text)
-        video_states = self.video_encoder(features, batch.frames, cross.frame_selected)
-        states = self.cross_encoder(text_states, video_states, batch, cross, cross.kept)
+        states = self.cross_encoder(texts[-1], videos[-1], batch, cross, cross.kept)
         if "mlm" in objectives:
-            losses.by_group["mlm"] = classification_loss(self.word_head(cross.words.select(states)), cross.words)
+            losses.by_group["mlm"] = word_loss(self.word_head, states, cross.words)
         if "mfm_nce" in objectives:
             predictions, clean = self.frame_head(cross.frames.select(states)), self.video_encoder.input_norm(features)
             losses.by_group["mfm_nce"] = masked_frame_nce(predictions, clean, cross.frame_group, cross.frames)
         if "lr" in objectives:
             memory = states[: cross.matched_tokens]
             decoded = self.text_decoder(cross.decoder_ids, cross.decoder_pattern, memory, cross.decoder_to_memory)
-            losses.by_group["lr"] = classification_loss(self.text_decoder.head(decoded), cross.decoder_words)
+            losses.by_group["lr"] = word_loss(self.text_decoder.head, decoded, cross.decoder_words)
         if "align" in objectives:
             scores = self.pair_scorer(states.index_select(0, cross.score_rows.flatten()))
             losses.by_group["align"] = diagonal_cross_entropy(scores.view(cross.score_rows.shape))
@@ -155,8 +154,19 @@ class UniVL(Network):
         projection = 2 * frames.queries.tokens * self.feature_width * self.config.width
         return self.text_encoder.encoder.flops(text) + self.video_encoder.encoder.flops(frames) + projection
 
-    def _embed_features(self, features: Tensor, pattern: Pattern) -> Tensor:
-        return self._scaled(pattern.queries.mean(self.video_encoder(features, pattern)))
+    def _encode_versions(self, batch: UniVLBatch, features: Tensor, clean: bool) -> tuple[Tensor, Tensor]:
+        """`(versions, rows, width)` of each side: clean if asked for, then corrupted if the batch has that.
+
+        Both versions share one pass, so each weight is read once and gets one gradient.
+        """
+        ids, text, frames, hidden = batch.ids, batch.text, batch.frames, None
+        if (cross := batch.cross) is not None:
+            ids, hidden = cross.masked_ids, cross.frame_selected
+            if clean:
+                ids, hidden = torch.cat([batch.ids, ids]), torch.cat([torch.zeros_like(hidden), hidden])
+                text, frames, features = text.twice(), frames.twice(), features.repeat(2, 1)
+        texts, videos = self.text_encoder(ids, text), self.video_encoder(features, frames, hidden)
+        return texts.unflatten(0, (-1, len(batch.ids))), videos.unflatten(0, (-1, len(batch.video)))
 
     def _scaled(self, pooled: Tensor) -> Tensor:
         temperature = self.config.temperature

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from pipeline.layers.dropout import Dropout
 from pipeline.layers.pre_norm import PreNormEncoder, RelativeBias
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
 from pipeline.models.vatt.config import VATTConfig
@@ -45,7 +46,7 @@ class TokenEmbedding(nn.Module):
         self.projection = nn.Linear(input_width, config.width)
         self.adapter = _adapter(config.width, adapted)
         self.positions = GridPositions(config, positions) if positions else None
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.aggregation = nn.Parameter(torch.randn(config.width) * 0.02)
 
     def forward(self, inputs: Tensor, tokens: Tokens) -> Tensor:

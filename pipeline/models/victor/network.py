@@ -21,7 +21,7 @@ from pipeline.models.base import ExactWeights, Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.victor.batch import VICTORBatch
 from pipeline.models.victor.config import VICTORConfig
-from pipeline.objectives.completion import classification_loss, intra_video_nce
+from pipeline.objectives.completion import classification_loss, intra_video_nce, word_loss
 from pipeline.objectives.corruption import SEGMENT_ORDERS
 from pipeline.objectives.queues import Queue, queue_nce
 
@@ -102,10 +102,10 @@ class VICTOR(Network):
         words, frames = pairs.joint.split(states)
         masked = batch.masked_frames
         if "mlm" in objectives:
-            losses["mlm"] = classification_loss(self.word_head(batch.words.select(words)), batch.words)
+            losses["mlm"] = word_loss(self.word_head, words, batch.words)
         if "lr" in objectives:
             decoded = self.text_decoder(batch.decoder_ids, batch.decoder_pattern, states, batch.decoder_to_memory)
-            losses["lr"] = classification_loss(self.text_decoder.head(decoded), batch.decoder_words)
+            losses["lr"] = word_loss(self.text_decoder.head, decoded, batch.decoder_words)
         if "som" in objectives:
             chosen = batch.segment_orders.select(states.index_select(0, pairs.joint.firsts.rows))
             losses["som"] = classification_loss(self.sentence_order_head(chosen), batch.segment_orders)

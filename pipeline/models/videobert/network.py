@@ -21,7 +21,7 @@ from pipeline.models.pairs import Pairs, PairStates, score_in_chunks
 from pipeline.models.videobert.batch import OWN_FRAME, SEPARATOR, VideoBERTBatch
 from pipeline.models.videobert.config import VideoBERTConfig
 from pipeline.models.videobert.tree import WordTree
-from pipeline.objectives.completion import classification_loss
+from pipeline.objectives.completion import classification_loss, word_loss
 
 
 class VideoBERT(Network):
@@ -59,13 +59,11 @@ class VideoBERT(Network):
         ids = torch.where(ids == OWN_FRAME, clean.index_select(0, batch.frame_rows), ids)
         states = self._encode(ids.masked_fill(ids == SEPARATOR, self.separator), batch.types, batch.pattern, batch.kept)
         frames = replace(batch.frames, labels=clean.index_select(0, batch.frames.labels))
-        regimes = {
-            "mlm": (self.word_head, batch.words),
-            "mfm_ce": (self.word_head, frames),
-            "match": (self.match_head, batch.matches),
-        }
-        wanted = {name: regime for name, regime in regimes.items() if name in objectives}
-        return Losses({name: classification_loss(head(t.select(states)), t) for name, (head, t) in wanted.items()}, {})
+        masked = {"mlm": batch.words, "mfm_ce": frames}
+        losses = {name: word_loss(self.word_head, states, masked[name]) for name in masked if name in objectives}
+        if "match" in objectives:
+            losses["match"] = classification_loss(self.match_head(batch.matches.select(states)), batch.matches)
+        return Losses(losses, {})
 
     def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[np.ndarray]) -> Tensor:
         visual_ids = self.visual_ids(self.features(pack(clips)[0].to(self.device)))

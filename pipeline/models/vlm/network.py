@@ -6,6 +6,7 @@ Departures from the authors' code are listed in docs/models/vlm.md.
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing
 from pipeline.layers.pretrained import TextWeights, head_keys, translate
 from pipeline.layers.transformer import LayerNorm
+from pipeline.layers.vocabulary import word_scores
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.pairs import Pairs, PairStates
 from pipeline.models.vlm.batch import VLMBatch
@@ -53,9 +55,12 @@ class TokenHead(nn.Module):
         self.weight = word_table
         self.flops_per_row = 2 * config.width * (config.width + len(word_table))
 
-    def forward(self, states: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, states: Tensor, labels: Tensor | None = None, label_smoothing: float = 0.0) -> tuple[Tensor, Any]:
+        """Given `labels`, their WordScores stand in for the logits."""
         queries = self.norm(F.gelu(self.dense(states)))
-        return queries, F.linear(queries, self.weight)
+        if labels is None:
+            return queries, F.linear(queries, self.weight)
+        return queries, word_scores(queries, self.weight, None, labels, label_smoothing)
 
 
 class VLM(Network):
@@ -77,10 +82,10 @@ class VLM(Network):
         clean, seen = self._frame_tokens(self.features(batch.video), batch.frame_selected[:, None])
         inputs = [self.placed_text(batch.masked_ids, batch.text.position), self.placed_frames(seen, batch.frames)]
         states = self.bert.encoder(torch.cat(inputs), batch.joint.pattern, batch.joint.rows)
-        queries, word_logits = self.token_head(batch.targets.select(states))
-        targets = replace(batch.targets, labels=batch.targets.labels + batch.predicts_frame * word_logits.shape[1])
+        targets, predicts_frame = batch.targets, batch.predicts_frame
+        queries, words = self.token_head(targets.select(states), targets.labels.masked_fill(predicts_frame, 0))
         frame_logits = dot_products(queries, clean)
-        loss = masked_token_loss(word_logits, frame_logits, batch.frame_group, batch.frame_selected, targets)
+        loss = masked_token_loss(words, frame_logits, batch.frame_group, batch.frame_selected, predicts_frame, targets)
         return Losses({"mtm": loss}, {})
 
     def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:

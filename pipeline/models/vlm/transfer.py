@@ -38,3 +38,6 @@ class VLMTransfer(CausalTransfer):
 
     def word_logits(self, network: Any, states: Tensor) -> Tensor:
         return network.token_head(states)[1]
+
+    def word_losses(self, network: Any, states: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+        return network.token_head(states, labels, label_smoothing)[1].cross_entropy

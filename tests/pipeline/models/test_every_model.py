@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import pipeline
-from benchmarks.univl_step import our_losses
 from datamodules import UserError
 from datamodules.evaluation_data import read_clips
 from datamodules.loading import to_device
@@ -23,7 +22,7 @@ from pipeline.models.pairs import DualEncoder
 from pipeline.models.registry import find_architecture
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.training.stage import trainable_network
-from tests.every_model import MODELS, Bench, ShortRun, forget_steps_after
+from tests.every_model import MODELS, Bench, ShortRun, forget_steps_after, our_losses
 from tests.support import assert_identical_runs, curve
 
 pytestmark = pytest.mark.parametrize("model", MODELS)
@@ -66,6 +65,17 @@ def test_every_trainable_parameter_gets_a_gradient(bench):
         sum(our_losses(network, tuple(stage.weights), batch).values()).backward()
         trainable = {key: parameter.grad for key, parameter in network.named_parameters() if parameter.requires_grad}
         assert [key for key, gradient in trainable.items() if gradient is None or not gradient.isfinite().all()] == []
+
+
+def test_a_pass_reads_no_value_back_from_the_device(bench, monkeypatch):
+    """The meta device has shapes and no values, so whatever would wait for a GPU fails there."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It knows no such device.
+    builder, device = bench.builder(), torch.device("meta")
+    batch = to_device(builder.collate(bench.groups(builder, 12)), device)
+    network = trainable_network(bench.saved, bench.recipe, bench.stage).to(device)
+    assert network.total_work(batch, bench.objectives).flops > 0
+    sum(our_losses(network, bench.objectives, batch).values()).backward()
+    assert any(parameter.grad is not None for parameter in network.parameters())
 
 
 def test_each_objective_works_alone_and_reaches_only_the_parts_that_it_names(model, bench):

@@ -25,7 +25,7 @@ from pipeline.models.hero.subtitles import Cue, draw_cues
 from pipeline.models.pairs import Pairs
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
 from pipeline.tokenizer import TextTokenizer
-from tests.every_model import learned
+from tests.every_model import learned, outputs_of
 from tests.support import WORDS, curve, write_feature_shards
 
 CONFIG = HEROConfig(width=16, heads=2, feedforward_width=24, text_layers=2, temporal_layers=1)
@@ -62,10 +62,7 @@ def batch_of(builder, cues=CUES, features=None, seed=0):
 
 
 def output_of(module, network, batch, objectives):
-    outputs = []
-    with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
-        network(batch, objectives)
-    return outputs[0]
+    return outputs_of(module, lambda: network(batch, objectives))[0]
 
 
 def cues_of(captions, duration, grid=GRID, seconds=150, seed=0):

@@ -14,6 +14,7 @@ from datamodules import UserError
 from datamodules.shards.manifest import Extractor
 from pipeline.models.hero.batch import MaskedFrames, MaskedWords, Queries, Sample, ShuffledFrames, Subtitle, collate
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
+from tests.every_model import with_logits
 from tests.support import cli, curve, write_feature_shards
 
 PAD = 1
@@ -40,7 +41,7 @@ class Case:
         self.real, self.inputs, self.outputs = self["in.video_mask"].bool(), {}, {}
         self.counts = (self["in.sub_frames"] >= 0).sum(1)
         for name, module in self.network.named_modules():
-            module.register_forward_hook(lambda _, inputs, output, name=name: self.record(name, inputs, output))
+            module.register_forward_hook(lambda *call, name=name: self.record(name, call[1], with_logits(*call)))
 
     def __getitem__(self, name):
         return self.tensors[name]

@@ -7,11 +7,12 @@ import torch
 from lightning.pytorch import Callback
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.univl_step import builder_for, narrated_group, our_losses
+from benchmarks.univl_step import builder_for, narrated_group
 from datamodules.loading import map_tensors, to_device
 from datamodules.shards.manifest import Extractor
 from pipeline import load_recipe, train
 from pipeline.models.univl.network import UniVL
+from tests.every_model import our_losses
 from tests.ranks import NO_DROPOUT
 from tests.support import (
     assert_close_curves,
@@ -149,7 +150,7 @@ def test_activation_checkpointing_changes_nothing_even_with_dropout(features, tm
             )
 
     train_toy(features, tmp_path, {"trainer.activation_checkpointing": True}, callbacks=[Count()])
-    assert len(calls) == 2 * (12 + 2 * 8)
+    assert len(calls) == 2 * (12 + 8)
     assert_identical_runs(tmp_path, unbroken)
 
 
@@ -172,11 +173,14 @@ def test_mixed_precision_really_computes_in_half_and_stays_near_fp32(videos, tmp
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(1500)
-def test_compiled_layers_give_the_eager_curve(features, tmp_path):
+@pytest.mark.parametrize("key", ["trainer.compile", "trainer.cuda_graphs"])
+def test_compiled_layers_give_the_eager_curve(features, tmp_path, key):
+    """On a CPU, `cuda_graphs` compiles for buckets and records no graph."""
     from torch._dynamo.utils import counters
 
     short = NO_DROPOUT | {"trainer.steps": 6}
-    train_toy(features, tmp_path / "compiled", short | {"trainer.compile": True})
+    counters.clear()
+    train_toy(features, tmp_path / "compiled", short | {key: True})
     assert counters["stats"]["unique_graphs"] > 0
     train_toy(features, tmp_path / "eager", short)
     assert_close_curves(tmp_path / "compiled", tmp_path / "eager", 1e-3)

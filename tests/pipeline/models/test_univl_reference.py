@@ -10,6 +10,7 @@ import pipeline
 from datamodules import UserError
 from datamodules.shards.manifest import Extractor
 from pipeline.models.univl.batch import Corruption, Pair, collate
+from tests.every_model import watch
 from tests.support import cli, train_toy, write_feature_shards
 
 OBJECTIVES = ("mil_nce", "mlm", "mfm_nce", "lr", "align")
@@ -45,9 +46,7 @@ def batch_of(case):
 
 def test_states_and_losses_match_the_authors_code(folder, imported):
     case, network = load_file(folder / "case.safetensors"), pipeline.load(imported).build()
-    outputs = {}
-    for name, module in network.named_modules():
-        module.register_forward_hook(lambda _, __, output, name=name: outputs.setdefault(name, []).append(output))
+    outputs = {name: watch(module) for name, module in network.named_modules() if name.count(".") < 2}
     batch = batch_of(case)
     losses = network(batch, OBJECTIVES)
     texts, videos = losses.embeddings["mil_nce"]
@@ -56,15 +55,15 @@ def test_states_and_losses_match_the_authors_code(folder, imported):
     def matches(ours, name, mask=None):
         torch.testing.assert_close(ours, case[name] if mask is None else case[name][mask], rtol=0, atol=1e-4)
 
-    matches(outputs["text_encoder"][0], "out.text_states", text)
-    matches(outputs["video_encoder"][0], "out.video_states", video)
+    for side, mask in (("text", text), ("video", video)):
+        clean, masked = outputs[f"{side}_encoder"][0].chunk(2)
+        matches(clean, f"out.{side}_states", mask)
+        matches(masked, f"out.{side}_states_masked", mask)
     matches(texts.flatten(0, 1), "out.text_pooled")
     matches(videos.flatten(0, 1), "out.video_pooled")
     matches(
         network.embed_text(batch.ids, batch.text) @ network.embed_video(batch.video, batch.frames).T, "out.similarity"
     )
-    matches(outputs["text_encoder"][1], "out.text_states_masked", text)
-    matches(outputs["video_encoder"][1], "out.video_states_masked", video)
     matches(outputs["cross_encoder"][0][: batch.cross.matched_tokens], "out.cross_states", torch.cat([text, video], 1))
     matches(outputs["word_head"][0], "out.mlm_logits")
     matches(outputs["frame_head"][0], "out.frame_predictions")

@@ -14,7 +14,6 @@ from lightning.pytorch import Callback
 from torch import nn
 
 import pipeline
-from benchmarks.univl_step import our_losses
 from datamodules import Caption, Record, ShardSet, UserError
 from datamodules.media import write_video
 from datamodules.shards.manifest import Manifest, VideoSummary
@@ -30,7 +29,7 @@ from pipeline.models.vatt.config import VATTConfig
 from pipeline.models.vatt.encoder import GridPositions
 from pipeline.models.vatt.module import VATTModule
 from pipeline.models.vatt.network import VATT
-from tests.every_model import SHORT, Bench, ShortRun, learned
+from tests.every_model import SHORT, Bench, ShortRun, learned, our_losses
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
 from tests.support import curve, saved_tensors
 

@@ -118,7 +118,7 @@ def test_isolated_attention_matches_the_authors_code(folder, imported):
 def causal_logits(network, captions, videos):
     writer = CausalWriter(VLMTransfer(network.config, None, None))
     inputs = writer.transfer.pairs([caption[:1] for caption in captions], [Seen(video, None) for video in videos])
-    return writer.logits(network, inputs, writer.lay_out(inputs, captions))
+    return writer.logits(network, writer.states(network, inputs, writer.lay_out(inputs, captions)))
 
 
 def test_causal_attention_matches_the_authors_code(folder, imported):

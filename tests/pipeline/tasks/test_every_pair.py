@@ -106,7 +106,7 @@ def test_cached_beam_search_equals_the_uncached(model, stories, untrained):
     def whole(ids, position):
         history.ids = torch.cat([history.ids, ids[:, None]], 1) if position else ids[:, None]
         layout = writer.lay_out(repeated, list(history.ids.numpy()))
-        return writer.logits(network, repeated, layout).view(len(ids), position + 1, -1)[:, -1]
+        return writer.logits(network, writer.states(network, repeated, layout)).view(len(ids), position + 1, -1)[:, -1]
 
     def search(name, step, caches):
         def noting(ids, position):

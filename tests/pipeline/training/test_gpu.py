@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 import pipeline
 from datamodules import ShardSet
@@ -12,6 +13,7 @@ pytestmark = pytest.mark.gpu
 
 CUDA = {"trainer.accelerator": "cuda", "trainer.workers": 1}
 FP32 = NO_DROPOUT | CUDA | {"trainer.precision": "fp32"}
+GRAPHS = {"trainer.cuda_graphs": True}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,11 @@ def losses(run):
     return [row["loss"] for row in curve(run)]
 
 
-@pytest.mark.parametrize("extra", [{}, ACCUMULATE, {"trainer.compile": True}], ids=["eager", "cached", "compiled"])
+@pytest.mark.parametrize(
+    "extra",
+    [{}, ACCUMULATE, {"trainer.compile": True}, GRAPHS, GRAPHS | ACCUMULATE],
+    ids=["eager", "cached", "compiled", "graphs", "graphs-cached"],
+)
 def test_a_gpu_follows_the_cpus_curve(features, tmp_path, on_cpu, extra):
     train_toy(features, tmp_path, FP32 | extra, val_shards=features)
     assert_close_curves(tmp_path, on_cpu, 1e-2)
@@ -33,12 +39,27 @@ def test_a_gpu_follows_the_cpus_curve(features, tmp_path, on_cpu, extra):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_flash_kernel_trains_as_sdpa_does(features, tmp_path, precision):
-    for kernel in ("flash", "sdpa"):
-        train_toy(
-            features, tmp_path / kernel, FP32 | {"trainer.precision": precision, "model.attention_kernel": kernel}
-        )
-    assert losses(tmp_path / "flash") == pytest.approx(losses(tmp_path / "sdpa"), rel=0.05)
+def test_each_kernel_trains_as_sdpa_does(features, tmp_path, precision):
+    settings = FP32 | {"trainer.precision": precision, "model.width": 32}
+    for kernel in ("sdpa", "flash", "flex"):
+        train_toy(features, tmp_path / kernel, settings | {"model.attention_kernel": kernel})
+        assert losses(tmp_path / kernel) == pytest.approx(losses(tmp_path / "sdpa"), rel=0.05)
+
+
+def test_a_step_that_neither_logs_nor_saves_never_waits_for_the_device(features, tmp_path):
+    class Forbidding(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            torch.cuda.set_sync_debug_mode("error" if module.state.step in (4, 5, 15, 16) else "default")
+
+    try:
+        assert train_toy(features, tmp_path, CUDA | {"trainer.log_every": 100}, callbacks=[Forbidding()]).finished
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_bench_tries_passes_on_the_device(features):
+    report = pipeline.bench("univl/tiny", features, CUDA, seconds=0.2)
+    assert all(stage.largest_groups_per_pass == 4 and 0 < stage.mfu < 1 for stage in report.stages)
 
 
 def test_deterministic_kernels_resume_bit_for_bit_with_dropout(features, tmp_path):

@@ -1,0 +1,1 @@
+"""Measuring a recipe on the hardware at hand, apart from any run."""

@@ -1,0 +1,210 @@
+"""`bench`: how fast a recipe's loader and its model each run here, and which of them would hold training back."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+import time
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from datamodules.batching import BatchPlan
+from datamodules.clip_readers import ClipReader
+from datamodules.errors import UserError
+from datamodules.loading import to_device
+from datamodules.shards.shardset import ShardSet
+from datamodules.training_data import ForwardPass, VideoTextDataModule
+from pipeline.config.recipe import Recipe
+from pipeline.devices import keep_freed_memory, peak_flops, pick_device
+from pipeline.exporting import Location
+from pipeline.measuring import memory
+from pipeline.measuring.bare_loop import BareLoop, seconds_of
+from pipeline.measuring.drawn_shards import draw_shards
+from pipeline.models.registry import find_architecture
+from pipeline.saved_model import SavedModel
+from pipeline.training.stage import builders_by_step, trainable_network, training_precision
+from pipeline.training.starting import first_model, recipe_for
+from pipeline.video_input import open_reader, source_of
+
+log = logging.getLogger("vidlang")
+
+_ENDLESS = 10**9
+_MOST_PASSES = 200
+_BATCHES_AHEAD = 2
+"""Of each worker, as torch's loader keeps them. They were made before the clock started."""
+
+
+@dataclass(frozen=True)
+class StageBench:
+    """The rates are those of one rank. The model's leaves out communication."""
+
+    stage: str
+    loader_records_per_second: float
+    model_records_per_second: float
+    limited_by: Literal["loader", "model"]
+    workers_to_keep_up: int
+    tokens_per_second: float
+    mfu: float | None
+    """None in fine-tuning, whose FLOPs are not counted."""
+    step_seconds: float
+    peak_memory_bytes: int
+    groups_per_pass: int
+    largest_groups_per_pass: int
+    """No more than a rank has in a step. Found by trial on a GPU, and estimated on a CPU."""
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    device: str
+    precision: str
+    data: str
+    workers: int
+    ranks: int
+    stages: list[StageBench]
+
+
+def bench(
+    recipe: Location,
+    shards: Location | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    init: Location | None = None,
+    ranks: int = 1,
+    seconds: float = 10.0,
+) -> BenchReport:
+    """Time one of `ranks` ranks, for about `seconds` on each side of each stage. Without `shards`, it draws some."""
+    if not 0 < seconds < float("inf"):
+        raise UserError(f"--seconds is {seconds}; give a time above zero")
+    resolved = recipe_for(recipe, overrides, init, None)
+    if shards is None and (init or resolved.task):
+        raise UserError("a saved model or a task needs its own kind of data; name it with --shards")
+    plans = {stage: resolved.plan(stage, ranks) for stage in resolved.stage_steps()}
+    device = pick_device(resolved.trainer.accelerator)
+    keep_freed_memory(device)
+    with ExitStack() as stack:
+        location = shards or draw_shards(resolved, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        opened = ShardSet(location)
+        model = first_model(resolved, opened, init)
+        find_architecture(resolved.architecture).check_shards(resolved, opened)
+        reader = open_reader(model.spec, opened)
+        stages = [_Rig(resolved, name, model, opened, reader, device).measure(plans[name], seconds) for name in plans]
+    return BenchReport(
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads",
+        training_precision(resolved.trainer, device),
+        f"{source_of(reader)} from {shards or 'drawn shards'}",
+        resolved.trainer.workers,
+        ranks,
+        stages,
+    )
+
+
+@dataclass(frozen=True)
+class _Rig:
+    recipe: Recipe
+    stage: str
+    model: SavedModel
+    shards: ShardSet
+    reader: ClipReader
+    device: torch.device
+
+    def measure(self, plan: BatchPlan, seconds: float) -> StageBench:
+        recipe, device, settings = self.recipe, self.device, self.recipe.stages[self.stage]
+        log.info(f"timing stage {self.stage}")
+        loader_rate = self._loader_rate(plan, seconds)
+        precision = training_precision(recipe.trainer, device)
+        network = trainable_network(self.model, recipe, self.stage).to(device)
+        loop = BareLoop(network, settings, recipe.optimizer, precision, recipe.trainer.cuda_graphs)
+        groups = -(-plan.groups // plan.world_size)
+        if device.type == "cuda":
+            largest = memory.largest_by_trial(lambda size: loop.step(*self._pass_of(size)), groups)
+            torch.cuda.reset_peak_memory_stats(device)
+        else:
+            largest = memory.largest_by_estimate(network, lambda size: loop.forward(*self._pass_of(size)), groups)
+        if largest < (asked := -(-groups // plan.passes)):
+            remedy = f"--stages.{self.stage}.groups_per_pass {largest}"
+            remedy = remedy if largest else "--trainer.activation_checkpointing true, or a smaller group_size"
+            raise UserError(f"a pass of {asked} groups does not fit in memory here; use {remedy}")
+
+        totals = self._run_model(loop, plan, seconds)
+        records = groups * plan.group_size
+        step_seconds = (totals["seconds"] * records / totals["records"]) + totals["update"] / totals["passes"]
+        model_rate, workers = records / step_seconds, max(1, recipe.trainer.workers)
+        return StageBench(
+            stage=self.stage,
+            loader_records_per_second=loader_rate,
+            model_records_per_second=model_rate,
+            limited_by="loader" if loader_rate < model_rate else "model",
+            workers_to_keep_up=int(-(-model_rate * workers // loader_rate)),
+            tokens_per_second=totals["tokens"] / totals["records"] * model_rate,
+            mfu=totals["flops"] / totals["records"] * model_rate / peak_flops(device, precision) or None,
+            step_seconds=step_seconds,
+            peak_memory_bytes=memory.peak_bytes(device),
+            groups_per_pass=asked,
+            largest_groups_per_pass=largest,
+        )
+
+    def _loader_rate(self, plan: BatchPlan, seconds: float) -> float:
+        workers = self.recipe.trainer.workers
+        with closing(self._passes(plan, workers)) as passes:
+            for _ in islice(passes, 1 + _BATCHES_AHEAD * workers):
+                pass
+            start, records = time.perf_counter(), 0
+            for number, (one, _) in enumerate(passes, 1):
+                records += len(one.keys)
+                if time.perf_counter() - start >= seconds and number % max(1, workers) == 0:
+                    break
+            return records / (time.perf_counter() - start)
+
+    def _run_model(self, loop: BareLoop, plan: BatchPlan, seconds: float) -> dict[str, float]:
+        """Sums over timed passes. Each is a step of its own, so that a recipe that draws tasks shows their mix."""
+        totals = dict.fromkeys(["passes", "records", "tokens", "flops", "seconds", "update"], 0.0)
+        size = -(-plan.groups // (plan.world_size * plan.passes))
+        with closing(self._passes(BatchPlan(size * plan.group_size, plan.group_size, size), 0)) as passes:
+            for number, (one, weights) in enumerate(islice(passes, _MOST_PASSES)):
+                batch = to_device(one.batch, self.device)
+                spent = seconds_of(self.device, loop.accumulate, batch, weights)
+                if plan.passes > 1 and not weights.keys().isdisjoint(loop.stage.global_negatives):
+                    spent += seconds_of(self.device, torch.no_grad()(loop.forward), batch, weights)  # Caching.
+                update, work = seconds_of(self.device, loop.update), loop.network.total_work(one.batch, weights)
+                if number:  # The first warms up.
+                    for name, value in zip(
+                        totals, (1, len(one.keys), work.tokens, work.flops, spent, update), strict=True
+                    ):
+                        totals[name] += value
+                if totals["seconds"] + totals["update"] >= seconds:
+                    break
+        return totals
+
+    def _pass_of(self, groups: int) -> tuple[Any, dict[str, float]]:
+        """With every objective at once, which no step that draws a task exceeds."""
+        settings = self.recipe.stages[self.stage]
+        whole = replace(self.recipe, stages={self.stage: replace(settings, objectives=settings.weights, tasks={})})
+        plan = BatchPlan(groups * settings.group_size, settings.group_size, groups)
+        with closing(replace(self, recipe=whole)._passes(plan, 0)) as passes:
+            one, weights = next(passes)
+        return to_device(one.batch, self.device), weights
+
+    def _passes(
+        self, plan: BatchPlan, workers: int
+    ) -> Generator[tuple[ForwardPass[Any], dict[str, float]], None, None]:
+        trainer, settings = self.recipe.trainer, self.recipe.stages[self.stage]
+        data = VideoTextDataModule(
+            self.shards,
+            builders_by_step(self.recipe, self.stage, self.model, self.reader, 0),
+            plan,
+            steps=_ENDLESS,
+            seed=trainer.seed,
+            workers=workers,
+            pin_memory=self.device.type == "cuda",
+            decode_deadline=trainer.decode_deadline,
+            records_in_flight=trainer.records_in_flight,
+        )
+        with closing(data.train_dataloader()) as loader:
+            for number, one in enumerate(loader):
+                yield one, settings.weights_at(trainer.seed, number // plan.passes)
