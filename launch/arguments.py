@@ -1,6 +1,7 @@
 """The command line's grammar. Nothing here imports torch, so `--help` answers at once."""
 
 import sys
+from argparse import SUPPRESS
 from fractions import Fraction
 from importlib import metadata
 from typing import NoReturn
@@ -158,6 +159,10 @@ def _launch(parser: ArgumentParser) -> None:
     parser.add_argument("scheduler", choices=["slurm"])
     _train(parser)
     parser.add_argument("--nodes", type=PositiveInt, required=True, help="hosts to ask for")
+    _slurm(parser)
+
+
+def _slurm(parser: ArgumentParser) -> None:
     parser.add_argument("--partition", help="Slurm partition")
     parser.add_argument("--account", help="Slurm account")
     parser.add_argument("--time", help="time limit of each attempt, as sbatch spells it")
@@ -165,6 +170,33 @@ def _launch(parser: ArgumentParser) -> None:
     parser.add_argument("--signal_seconds", type=PositiveInt, default=180, help="warning before the time limit")
     parser.add_argument("--restarts", type=NonNegativeInt, default=3, help="retries after a crash, in one allocation")
     parser.add_argument("--sbatch", action="append", help="another sbatch option, as --sbatch=--qos=low; may repeat")
+
+
+def _compare(parser: ArgumentParser) -> None:
+    parser.add_argument("plan", help="a shipped name, tiny or msrvtt, or a YAML file")
+    parser.add_argument("--shards", help=f"to train on, in place of the plan's: {_SHARDS}")
+    parser.add_argument("--val_shards", help="on which to choose each fine-tuning's best checkpoint")
+    parser.add_argument("--test_shards", help="to score")
+    parser.add_argument("--out", required=True, help="the folder for runs and report. The same command continues")
+    parser.add_argument("--steps", type=PositiveInt, help="length of each pre-training, and the most of a fine-tuning")
+    parser.add_argument("--jobs", type=PositiveInt, default=1, help="runs at once on this host")
+    parser.add_argument("--devices", type=PositiveInt, help="ranks of a run on each host (its share of the GPUs)")
+    parser.add_argument("--dry_run", action="store_true", help="check the plan, print the commands left and stop")
+    parser.add_argument(
+        "--nodes", type=PositiveInt, help="submit a Slurm job of this many hosts for each model and seed"
+    )
+    _slurm(parser)
+    parser.add_argument("--slurm_job", help=SUPPRESS)
+
+
+def _bench(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help=_RECIPE)
+    parser.add_argument("--shards", help=f"{_SHARDS}. Without it, drawn ones like HowTo100M's")
+    parser.add_argument("--init", help="for a fine-tuning recipe, the run or export that it starts from")
+    parser.add_argument("--ranks", type=PositiveInt, default=1, help="time one rank's share of a job this large")
+    parser.add_argument("--seconds", type=float, default=10.0, help="for each of a stage's loader and model")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -246,7 +278,9 @@ _COMMANDS = {
     "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
     "train": (_train, "Start a run, or continue it"),
     "launch": (_launch, "Submit a run to Slurm"),
+    "bench": (_bench, "Time a recipe's loader and model apart, and find the largest pass that fits"),
     "evaluate": (_evaluate, "Score a run or an export"),
+    "compare": (_compare, "Pre-train, fine-tune and score several models under one plan, and write a report"),
     "search": (_search, "Find the videos that best match a text"),
     "caption": (_caption, "Write a caption for each video"),
     "export": (_export, "Write a run's model as safetensors with its config, tokeniser and model card"),

@@ -12,7 +12,7 @@ from datamodules.errors import UserError, VidlangError
 from launch import commands, exit_codes
 from launch.arguments import build_parser
 
-_TAKES_RECIPE_KEYS = ("train", "launch", "fetch", "vocabulary", "preview", "evaluate", "caption")
+_TAKES_RECIPE_KEYS = ("train", "launch", "bench", "fetch", "vocabulary", "preview", "evaluate", "caption")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -166,10 +166,22 @@ def run_launch(options: Any) -> None:
     launch_command(options)
 
 
+def run_bench(options: Any) -> None:
+    from launch.benching import bench_command
+
+    bench_command(options)
+
+
 def run_evaluate(options: Any) -> int:
     from launch.using import evaluate_command
 
     return evaluate_command(options)
+
+
+def run_compare(options: Any) -> int:
+    from launch.comparing.command import compare_command
+
+    return compare_command(options)
 
 
 def run_search(options: Any) -> None:

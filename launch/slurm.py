@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.errors import UserError
-from datamodules.files import make_writable_folder, publish
+from datamodules.files import make_writable_folder, publish, published
 from launch import exit_codes
 from launch.local import vidlang_command
 from launch.training import job_of, overrides_of, require_paths, train_command
@@ -44,10 +44,10 @@ def launch_command(options: Any) -> None:
         train_command(options)
         return
     require_paths(options)
-    if not options.dry_run and not shutil.which("sbatch"):
-        raise UserError("there is no sbatch on this host; submit from a login node, or see the script with --dry_run")
+    if not options.dry_run:
+        require_sbatch()
     job = job_of(options)
-    devices, gpus = _allocation(options, job.recipe.trainer.accelerator)
+    devices, gpus = allocation(options, job.recipe.trainer.accelerator)
     for line in job.dry_run(options.nodes * devices, on_gpus_elsewhere=gpus):
         log.info(line)
 
@@ -55,28 +55,51 @@ def launch_command(options: Any) -> None:
     recipe = options.recipe
     if not options.dry_run:
         make_writable_folder(folder)
-        if Path(recipe).is_file():  # A copy, so that editing the file does not change a job that is waiting.
-            content = Path(recipe).read_bytes()
-            recipe = str(folder / f"recipe-{hashlib.sha256(content).hexdigest()[:8]}.yaml")
-            Path(recipe).write_bytes(content)
+        recipe = frozen_copy(Path(recipe), folder) if Path(recipe).is_file() else recipe
     cpus = options.cpus_per_task or (job.recipe.trainer.workers + 1 if gpus else 1)
-    script = job_script(options, recipe, folder, devices, gpus, cpus)
+    command = [*srun(cpus), *_train_command(options, recipe, devices, gpus)]
+    script = job_script(options, command, folder, devices, gpus, cpus, folder.parent.name)
     if options.dry_run:
         print(script, end="")
         return
+    job_id = submit(script, folder)
+    print(f"Submitted batch job {job_id}; its log is {folder / job_id}.log")
+
+
+def require_sbatch() -> None:
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "there is no sbatch on this host; submit from a login node, or see what would run with --dry_run"
+        )
+
+
+def frozen_copy(file: Path, folder: Path) -> str:
+    """So that editing the file does not change a job that is waiting."""
+    content = file.read_bytes()
+    copy = folder / f"recipe-{hashlib.sha256(content).hexdigest()[:8]}.yaml"
+    with published(copy) as written:
+        written.write(content)
+    return str(copy)
+
+
+def srun(cpus: int) -> list[str]:
+    return ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"]
+
+
+def submit(script: str, folder: Path) -> str:
+    """Returns the job's id."""
     publish(folder / "job.sh", script)
     submitted = subprocess.run(["sbatch", "--parsable", folder / "job.sh"], capture_output=True, text=True)
     if submitted.returncode:
         raise UserError(f"sbatch refused {folder / 'job.sh'}: {' '.join(submitted.stderr.split())}")
-    job_id = submitted.stdout.strip().split(";")[0]
-    print(f"Submitted batch job {job_id}; its log is {folder / job_id}.log")
+    return submitted.stdout.strip().split(";")[0]
 
 
-def job_script(options: Any, recipe: str, folder: Path, devices: int, gpus: bool, cpus: int) -> str:
+def job_script(options: Any, command: list[str], folder: Path, devices: int, gpus: bool, cpus: int, name: str) -> str:
     if "\\" in str(folder):
         raise UserError("Slurm cannot write a log under a path with a backslash; choose another --out")
     settings = {
-        "job-name": re.sub(r"[^\w.-]+", "_", folder.parent.name),
+        "job-name": re.sub(r"[^\w.-]+", "_", name),
         "nodes": options.nodes,
         "ntasks-per-node": devices,
         "gpus-per-node": devices if gpus else None,
@@ -90,21 +113,23 @@ def job_script(options: Any, recipe: str, folder: Path, devices: int, gpus: bool
     }
     directives = [f"--{name}={_quoted(str(value))}" for name, value in settings.items() if value is not None]
     directives += ["--requeue", *(_other_option(option) for option in options.sbatch or [])]
+    body = _BODY.format(
+        directory=shlex.quote(str(Path.cwd())),
+        restarts=options.restarts,
+        command=shlex.join(command),
+        final_statuses=" | ".join(map(str, (0, exit_codes.MISTAKE, exit_codes.GAVE_UP, exit_codes.STOPPED))),
+    )
+    return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives) + body
 
+
+def _train_command(options: Any, recipe: str, devices: int, gpus: bool) -> list[str]:
     train = [*vidlang_command(), "train", recipe, "--devices", str(devices)]
     for name in ("shards", "out", "val_shards", "init"):
         train += [f"--{name}={options[name]}"] if options[name] else []
     train += [f"--{name}" for name in ("extend", "allow_changes") if options[name]]
     # A rank that finds no GPU must fail, not train on the CPU for the whole allocation.
     overrides = overrides_of(options) | ({"trainer.accelerator": "cuda"} if gpus else {})
-    train += [f"--{key}={value}" for key, value in overrides.items()]
-    body = _BODY.format(
-        directory=shlex.quote(str(Path.cwd())),
-        restarts=options.restarts,
-        command=shlex.join(["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={cpus}", *train]),
-        final_statuses=" | ".join(map(str, (0, exit_codes.MISTAKE, exit_codes.GAVE_UP, exit_codes.STOPPED))),
-    )
-    return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives) + body
+    return train + [f"--{key}={value}" for key, value in overrides.items()]
 
 
 def _quoted(value: str) -> str:
@@ -120,7 +145,7 @@ def _other_option(option: str) -> str:
     return match[1] if match[2] is None else f"{match[1]}={_quoted(match[2])}"
 
 
-def _allocation(options: Any, accelerator: str) -> tuple[int, bool]:
+def allocation(options: Any, accelerator: str) -> tuple[int, bool]:
     """Ranks on each node, and whether each gets a GPU."""
     gpus_by_node = _gpus_by_node(options.partition)
     if gpus_by_node is None:

@@ -46,6 +46,7 @@ def test_the_command_line_runs_the_whole_job(features, unbroken, tmp_path, capfd
         (["--video.feature_width", "1024"], "1024 wide"),
         (["--strategy", "horovod"], "horovod"),
         (["--strategy", "fsdp", "--trainer.precision", "fp16"], "bf16"),
+        (["--strategy", "fsdp", "--trainer.cuda_graphs", "true"], "--strategy ddp"),
         (["--devices", "0"], "devices"),
         (["--stepz", "3"], "--stepz"),
         (["--trainer.compile"], "needs a value"),

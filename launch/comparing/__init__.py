@@ -1,0 +1,1 @@
+"""`vidlang compare`: many models pre-trained, fine-tuned and scored under one plan."""

@@ -1,0 +1,164 @@
+"""A plan as `vidlang` commands. What has been done is read from the files that they leave, and from nowhere else."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from datamodules.files import publish
+from datamodules.shards.shardset import ShardSet
+from launch.comparing.plan import Entry, Plan, Training, Trial
+from pipeline.tasks.evaluation import RESULT_NAME
+
+_FINISHED_NAME, _FAILURE_NAME = "finished.txt", "failure.txt"
+_LEAST_POINTS = 20
+"""In a loss curve, if the run is long enough."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One command."""
+
+    title: str
+    arguments: list[str]
+    folder: Path
+    digest: str
+    """Of all that decides its result. After a change `train` runs again, and either accepts it or says why not."""
+    after: Step | None
+
+    @property
+    def trains(self) -> bool:
+        return self.arguments[0] == "train"
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    @property
+    def finished(self) -> bool:
+        return (
+            _text(self.folder / _FINISHED_NAME) == self.digest if self.trains else (self.folder / RESULT_NAME).exists()
+        )
+
+    @property
+    def failure(self) -> str | None:
+        """Its own, or that of a step that it needs."""
+        if self.finished:
+            return None
+        return (self.after and self.after.failure) or _text(self.folder / _FAILURE_NAME)
+
+    def note_start(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.forget_failure()
+
+    def forget_failure(self) -> None:
+        (self.folder / _FAILURE_NAME).unlink(missing_ok=True)
+
+    def note_end(self, failure: str | None) -> None:
+        if failure:
+            publish(self.folder / _FAILURE_NAME, f"{self.title} failed: {failure}")
+        elif self.trains:
+            publish(self.folder / _FINISHED_NAME, self.digest)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model with one seed."""
+
+    entry: Entry
+    seed: int
+    folder: Path
+    pretraining: Step
+    scorings: dict[str, Step]
+
+    @property
+    def name(self) -> str:
+        return f"{self.entry.name}/seed-{self.seed}"
+
+    @property
+    def steps(self) -> list[Step]:
+        steps = [self.pretraining]
+        for scoring in self.scorings.values():
+            assert scoring.after is not None
+            steps += [scoring] if scoring.after is self.pretraining else [scoring.after, scoring]
+        return steps
+
+    def next_step(self) -> Step | None:
+        return next((step for step in self.steps if not (step.finished or step.failure)), None)
+
+
+def jobs_of(plan: Plan, out: Path) -> list[Job]:
+    """Every model's first seed comes before any second one, so that the table fills early."""
+    fingerprint = cache(lambda location: ShardSet(location).fingerprint)
+    jobs = [_Layout(plan, out, entry, seed, fingerprint).job() for entry in plan.entries for seed in entry.seeds]
+    return sorted(jobs, key=lambda job: job.entry.seeds.index(job.seed))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    plan: Plan
+    out: Path
+    entry: Entry
+    seed: int
+    fingerprint: Callable[[str], str]
+
+    @property
+    def folder(self) -> Path:
+        return self.out / self.entry.name / f"seed-{self.seed}"
+
+    def job(self) -> Job:
+        model = self._training(
+            "pre-training", "pretraining", self.entry.pretraining, {"shards": self.plan.shards}, None
+        )
+        scorings = {trial.task: self._scoring(trial, model) for trial in self.entry.trials}
+        return Job(self.entry, self.seed, self.folder, model, scorings)
+
+    def _training(self, title: str, name: str, how: Training, data: Mapping[str, str], after: Step | None) -> Step:
+        log_every = max(1, min(how.resolved.trainer.log_every, how.steps // _LEAST_POINTS))
+        keys = {"trainer.log_every": log_every, **how.overrides, "trainer.steps": how.steps, "trainer.seed": self.seed}
+        sources = {key: data[key] for key in ("shards", "val_shards") if key in data}
+        digest = _digest(after, how.resolved.to_dict(), keys, [*map(self.fingerprint, sources.values())])
+        sources |= {"init": str(after.folder)} if after else {}
+        return self._step(title, name, ["train", how.recipe, *_flags(sources | keys)], digest, after)
+
+    def _scoring(self, trial: Trial, model: Step) -> Step:
+        task, shards = trial.task, trial.data["test_shards"]
+        if trial.tuning:
+            model = self._training(f"fine-tuning for {task}", task, trial.tuning, trial.data, model)
+        best = ["--best"] * bool(trial.tuning and "val_shards" in trial.data)
+        settings = {f"task.{key}": value for key, value in trial.settings.items()}
+        device = self.entry.pretraining.resolved.trainer.accelerator
+        arguments = [
+            "evaluate",
+            task,
+            str(model.folder),
+            *best,
+            *_flags({"shards": shards, "device": device} | settings),
+        ]
+        digest = _digest(model, settings, self.fingerprint(shards))
+        return self._step(f"scoring {task}", f"{task}-scores-{digest}", arguments, digest, model)
+
+    def _step(self, title: str, name: str, arguments: list[str], digest: str, after: Step | None) -> Step:
+        """All the steps of a job report to the W&B project of its pre-training."""
+        folder, wandb = self.folder / name, self.entry.pretraining.resolved.wandb
+        tracking = {"mode": wandb.mode, "project": wandb.project, "entity": wandb.entity}
+        tracking |= {"group": self.plan.group or self.out.name, "name": str(folder.relative_to(self.out))}
+        flags = _flags({"out": str(folder)} | {f"wandb.{key}": value for key, value in tracking.items() if value})
+        return Step(title, [*arguments, *flags], folder, digest, after)
+
+
+def _digest(after: Step | None, *facts: Any) -> str:
+    return hashlib.sha256(json.dumps([after and after.digest, *facts], sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _flags(values: Mapping[str, Any]) -> list[str]:
+    return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
+
+
+def _text(path: Path) -> str | None:
+    return path.read_text() if path.is_file() else None

@@ -1,0 +1,175 @@
+"""A comparison's plan, checked in full before anything runs. docs/comparing.md describes each key."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UserError
+from pipeline.config.parsing import flatten, parse_section, require_known, require_mapping
+from pipeline.config.recipe import PLANS_FOLDER, Recipe, load_recipe, read_yaml
+from pipeline.config.sections import require_at_least
+from pipeline.config.task import TaskConfig
+from pipeline.tasks.registry import TASKS
+
+DATA_KEYS = ("shards", "val_shards", "test_shards")
+_PLAN_KEYS = ("models", "data", "budget", "seeds", "overrides", "tasks", "group")
+_MODEL_KEYS = ("recipe", "overrides", "seeds", "tasks")
+_TASK_KEYS = ("recipe", "overrides", "budget", "settings", "data")
+_SET_BY_THE_PLAN = {"trainer.seed": "seeds", "trainer.steps": "budget", "wandb.group": "group"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """With neither key, each recipe keeps its own length."""
+
+    steps: int | None = None
+    records: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, "budget.", steps=1, records=1)
+        if self.steps and self.records:
+            raise UserError("a budget gives steps or records, not both")
+
+    def steps_for(self, recipe: Recipe) -> int:
+        steps = recipe.stage_steps()
+        records = sum(count * recipe.stages[name].global_batch_size for name, count in steps.items())
+        return self.steps or max(1, round(sum(steps.values()) * (self.records or records) / records))
+
+
+@dataclass(frozen=True)
+class Training:
+    recipe: str
+    overrides: dict[str, Any]
+    steps: int
+    resolved: Recipe = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A task as one model meets it."""
+
+    task: str
+    tuning: Training | None
+    """None scores the pre-trained model as it is."""
+    settings: dict[str, Any]
+    data: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the table."""
+
+    name: str
+    seeds: list[int]
+    pretraining: Training
+    trials: list[Trial]
+
+
+@dataclass(frozen=True)
+class Plan:
+    entries: list[Entry]
+    shards: str
+    group: str | None
+
+
+def shipped_plans() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in (resources.files("recipes") / PLANS_FOLDER).iterdir())
+
+
+def load_plan(plan: str, data: Mapping[str, str | None], steps: int | None = None) -> Plan:
+    """`data` replaces the plan's own. `steps` is every pre-training's length, and the most of any fine-tuning."""
+    if not Path(plan).is_file():
+        require_known([plan], shipped_plans(), "", "plan or missing file")
+    source = Path(plan) if Path(plan).is_file() else resources.files("recipes") / PLANS_FOLDER / f"{plan}.yaml"
+    values = _section(read_yaml(source, plan), _PLAN_KEYS, "")
+    shared = _data(values.get("data"), "data.") | {key: value for key, value in data.items() if value}
+    if "shards" not in shared:
+        raise UserError("the plan names no shards to train on; add --shards")
+    models, tasks = (require_mapping(values.get(key), key) for key in ("models", "tasks"))
+    if not (models and tasks):
+        raise UserError("a plan needs `models`, such as {univl: univl/small}, and `tasks`, such as {retrieval: {}}")
+    require_known(tasks, TASKS, "tasks.", "task")
+    entries = []
+    for name, model in models.items():
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,99}", name)):
+            raise UserError(f"models.{name} names a folder; use letters, digits, dots, dashes and pluses")
+        with _within(f"models.{name}"):
+            entries.append(_entry(name, model, values, shared, steps))
+    return Plan(entries, shared["shards"], None if values.get("group") is None else str(values["group"]))
+
+
+def _entry(name: str, model: Any, plan: dict[str, Any], data: dict[str, str], steps: int | None) -> Entry:
+    own = _section({"recipe": model} if isinstance(model, str) else model, _MODEL_KEYS, "")
+    seeds = own.get("seeds", plan.get("seeds", [0]))
+    numbers = isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)
+    if not (numbers and 0 < len(seeds) == len(set(seeds))):
+        raise UserError(f"seeds is {seeds!r}; list different whole numbers, as in [0, 1, 2]")
+    overrides = _overrides(plan) | _overrides(own)
+    budget = Budget(steps) if steps else parse_section(Budget, plan.get("budget"), "budget")
+    pretraining = _training(own.get("recipe"), overrides, budget, None)
+    own_tasks = require_mapping(own.get("tasks"), "tasks")
+    require_known(own_tasks, plan["tasks"], "tasks.", "task")
+    trials = []
+    for task, common in plan["tasks"].items():
+        with _within(f"tasks.{task}"):
+            parts = [_section(part, _TASK_KEYS, "") for part in (common, own_tasks.get(task))]
+            trials.append(_trial(task, parts, pretraining.resolved, data, steps))
+    return Entry(name, seeds, pretraining, trials)
+
+
+def _trial(task: str, parts: list[dict[str, Any]], model: Recipe, data: dict[str, str], steps: int | None) -> Trial:
+    """A model's own keys, the second of `parts`, go over the task's."""
+    common, own = parts
+    data = data | _data(common.get("data"), "data.") | _data(own.get("data"), "data.")
+    if "test_shards" not in data:
+        raise UserError("there are no shards to score; add --test_shards")
+    settings = require_mapping(common.get("settings"), "settings") | require_mapping(own.get("settings"), "settings")
+    parse_section(TaskConfig, settings | {"name": task}, "settings")
+    if (recipe := (common | own).get("recipe")) is None:
+        return Trial(task, None, settings, data)
+    budget = parse_section(Budget, (common | own).get("budget"), "budget")
+    tuning = _training(recipe, _overrides(common) | _overrides(own), budget, model)
+    if not tuning.resolved.task or tuning.resolved.task.name != task:
+        raise UserError(f"{recipe} does not fine-tune for {task}; use finetune/{task}")
+    return Trial(task, replace(tuning, steps=min(tuning.steps, steps or tuning.steps)), settings, data)
+
+
+def _training(recipe: Any, overrides: dict[str, Any], budget: Budget, model: Recipe | None) -> Training:
+    if not isinstance(recipe, str):
+        raise UserError(f"recipe is {recipe!r}; name a shipped recipe such as univl/small, or a YAML file")
+    resolved = load_recipe(recipe, overrides, model.to_dict if model else dict)
+    return Training(recipe, overrides, budget.steps_for(resolved), resolved)
+
+
+def _overrides(section: dict[str, Any]) -> dict[str, Any]:
+    overrides = flatten(require_mapping(section.get("overrides"), "overrides"))
+    for key in overrides:
+        if key in _SET_BY_THE_PLAN:
+            raise UserError(f"the plan sets {key} itself; use its `{_SET_BY_THE_PLAN[key]}` key")
+        if not re.fullmatch(r"\w+\.[^=\s]+", key):
+            raise UserError(f"the override {key!r} is not a dotted recipe key, such as model.dropout")
+    return overrides
+
+
+def _data(values: Any, prefix: str) -> dict[str, str]:
+    return {key: str(value) for key, value in _section(values, DATA_KEYS, prefix).items() if value is not None}
+
+
+def _section(values: Any, keys: tuple[str, ...], prefix: str) -> dict[str, Any]:
+    section = require_mapping(values, prefix.rstrip(".") or "it")
+    require_known(section, keys, prefix, "plan key")
+    return section
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"in {place}: {error}") from None
