@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,13 @@ import webdataset
 
 from benchmarks.setting import Setting, markdown, medians
 from datamodules import ShardSet, prepare
-from datamodules.media import Encoding, open_video, write_video
+from datamodules.media import Encoding, open_video, probe, write_video
+from datamodules.media.video import scaled_size
 
 Times = Callable[[float], np.ndarray]
 
 SIZE = 224
+_LEAST_SECONDS = 0.3
 # The shard's other ".mp4" members are pictures.
 SHARD_VIDEOS = ("0000008_00001.mp4", "0000030_00005.mp4", "0000038_00003.mp4")
 
@@ -62,13 +65,22 @@ def our_clips(shards: Path, times: Times) -> Iterator[np.ndarray]:
 
 
 def baseline_clips(shards: Path, times: Times) -> Iterator[np.ndarray]:
-    """It squeezes the whole picture into the square, which is less work than scaling it and cropping."""
+    """The same centre square of the scaled picture. It is told each size, which would cost it a second opening."""
     import decord
 
+    sizes = _scaled_sizes(shards)
     for sample in webdataset.WebDataset([str(tar) for tar in shards.glob("*.tar")], shardshuffle=False):
-        video = decord.VideoReader(io.BytesIO(sample["mp4"]), width=SIZE, height=SIZE, num_threads=1)
+        width, height = sizes[sample["__key__"]]
+        video = decord.VideoReader(io.BytesIO(sample["mp4"]), width=width, height=height, num_threads=1)
         numbers = (times(len(video) / video.get_avg_fps()) * video.get_avg_fps()).astype(int)
-        yield video.get_batch(numbers.clip(0, len(video) - 1)).asnumpy()
+        frames = video.get_batch(numbers.clip(0, len(video) - 1)).asnumpy()
+        left, top = (width - SIZE) // 2, (height - SIZE) // 2
+        yield np.ascontiguousarray(frames[:, top : top + SIZE, left : left + SIZE])
+
+
+@cache
+def _scaled_sizes(shards: Path) -> dict[str, tuple[int, int]]:
+    return {stored.key: scaled_size(probe(stored.video_file()), SIZE) for stored in ShardSet(shards)}
 
 
 def measure(setting: Setting) -> dict[str, float]:
@@ -119,13 +131,13 @@ def _round(folder: Path) -> dict[str, float]:
     figures = {}
     for pattern, times in (("sparse", sparse_times), ("dense", dense_times)):
         for kind in ("source", "prepared"):
+            name = f"{pattern}_{kind}"
             for suffix, clips in (("baseline_rate", baseline_clips), ("rate", our_clips)):
-                start = time.process_time()  # Of all the process's threads.
-                count = sum(1 for _ in clips(folder / kind, times))
-                figures[f"{pattern}_{kind}_{suffix}"] = count / (time.process_time() - start)
-            figures[f"{pattern}_{kind}"] = (
-                figures[f"{pattern}_{kind}_rate"] / figures[f"{pattern}_source_baseline_rate"]
-            )
+                start, count = time.process_time(), 0  # Of all the process's threads.
+                while time.process_time() - start < _LEAST_SECONDS:
+                    count += sum(1 for _ in clips(folder / kind, times))
+                figures[f"{name}_{suffix}"] = count / (time.process_time() - start)
+            figures[name] = figures[f"{name}_rate"] / figures[f"{pattern}_source_baseline_rate"]
     return figures
 
 

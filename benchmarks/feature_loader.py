@@ -21,11 +21,12 @@ from benchmarks.univl_step import PAPER_SLOTS
 from datamodules import BatchPlan, ShardSet, VideoTextDataModule
 from datamodules.clip_readers import FeatureReader, RowGrid
 from pipeline.config.recipe import load_recipe
-from pipeline.measuring.drawn_shards import draw_shards
+from pipeline.measuring.drawn_shards import WORDS, draw_shards
 from pipeline.models.univl.batch import UniVLBuilder
 from pipeline.tokenizer import TextTokenizer
 
 _RECORDS, _WARM_BATCHES, _TIMED_BATCHES = 400, 5, 100
+_SPOKEN_WORDS = 20_000
 
 
 class PlainPairs:
@@ -83,9 +84,9 @@ def measure(setting: Setting) -> dict[str, float]:
         times = [time.perf_counter() for _ in islice(batches, _WARM_BATCHES + _TIMED_BATCHES + 1)]
         return _TIMED_BATCHES * plan.global_batch_size * data.bag_size / (times[-1] - times[_WARM_BATCHES])
 
-    rows = []
+    rows, words = [], [*WORDS, *(f"w{number}" for number in range(_SPOKEN_WORDS))]
     with tempfile.TemporaryDirectory() as name:
-        folder = draw_shards(recipe, Path(name), _RECORDS)
+        folder = draw_shards(recipe, Path(name), _RECORDS, words=words)
         tars = [str(tar) for tar in folder.glob("*.tar")]
         for _ in range(setting.rounds):
             ours = VideoTextDataModule(ShardSet(folder), builder, plan, steps=10**6, workers=1)

@@ -31,7 +31,7 @@ class RowGrid:
         count = max(first, min(int(span[1] * self.rate), last_row)) - first + 1
         if self.spread and count > self.max_rows:
             return first + ((np.arange(self.max_rows) + 0.5) * count / self.max_rows).astype(np.int64)
-        return first + np.arange(min(count, self.max_rows))
+        return np.arange(first, first + min(count, self.max_rows))
 
 
 def row_count(duration: float, rate: float) -> int:
@@ -59,18 +59,28 @@ class FeatureReader:
     """More streams, each with its rate, whose features follow this one's in every row."""
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
-        streams = [(stored.features(name), rate) for name, rate in ((self.stream, self.stream_rate), *self.beside)]
-        clips = {}
-        for span in set(spans):
-            times = frame_times(self.grid.rows(span, stored.record.duration), self.grid.rate, 1)
-            parts = [_rows_at(times, features, rate) for features, rate in streams]
-            clips[span] = np.concatenate(parts, axis=1) if self.beside else parts[0]
-        return [clips[span] for span in spans]
+        clips, parts = [self.grid.rows(span, stored.outline.duration) for span in spans], []
+        for name, rate in ((self.stream, self.stream_rate), *self.beside):
+            own = (
+                clips
+                if rate == self.grid.rate
+                else [(frame_times(r, self.grid.rate, 1) * rate).astype(int) for r in clips]
+            )
+            parts.append(_rows_at(own, stored.features(name)))
+        return [np.concatenate(sides, axis=1) for sides in zip(*parts, strict=True)] if self.beside else parts[0]
 
 
-def _rows_at(times: np.ndarray, features: FeatureRows, rate: float) -> np.ndarray:
-    rows = np.minimum((times * rate).astype(np.int64), len(features) - 1)
-    return features.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+def _rows_at(clips: list[np.ndarray], features: FeatureRows) -> list[np.ndarray]:
+    """Clips that overlap or touch, as those of a bag do, share one read."""
+    rows = [some if some.item(-1) < len(features) else np.minimum(some, len(features) - 1) for some in clips]
+    stretches: list[list[int]] = []
+    for first, last in sorted((some.item(0), some.item(-1)) for some in rows):
+        if stretches and first <= stretches[-1][1]:
+            stretches[-1][1] = max(stretches[-1][1], last + 1)
+        else:
+            stretches.append([first, last + 1])
+    read = [(first, stop, features.read(first, stop)) for first, stop in stretches]
+    return [next(block.take(some - first, 0) for first, stop, block in read if some.item(0) < stop) for some in rows]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.errors import BadSample
-from datamodules.record import Caption, Item, Record, Span
+from datamodules.record import Caption, Item, Record, Skimmed, Span
 
 _TELLING_WORDS = 4
 """A line this long that lies inside a caption gives it away."""
@@ -35,14 +35,14 @@ def widen(captions: Sequence[Caption], centre: int, min_seconds: float, duration
     Only narration is merged: a caption absorbs neither an untimed caption nor another wording of its own span, and
     no neighbour across a pause of `min_seconds` or more.
     """
-    start, end, text = clip_of(captions[centre], duration)
+    start, end, text = clip_of(own := captions[centre], duration)
     taken = {(start, end)}
-    before, after = centre - 1, centre + 1
-    while end - start < min_seconds and captions[centre].start is not None:
+    before, after, count = centre - 1, centre + 1, len(captions)
+    while end - start < min_seconds and own.start is not None:
         options = []
         for index in (before, after):
-            if 0 <= index < len(captions) and captions[index].start is not None:
-                other = clip_of(captions[index], duration)
+            if 0 <= index < count and (caption := captions[index]).start is not None:
+                other = clip_of(caption, duration)
                 if max(other.start - end, start - other.end) < min_seconds:
                     options.append((max(end, other.end) - min(start, other.start), index, other))
         if not options:
@@ -56,7 +56,7 @@ def widen(captions: Sequence[Caption], centre: int, min_seconds: float, duration
     return Clip(start, end, text)
 
 
-def draw_bag(record: Record, size: int, min_seconds: float, rng: np.random.Generator) -> list[Clip]:
+def draw_bag(record: Record | Skimmed, size: int, min_seconds: float, rng: np.random.Generator) -> list[Clip]:
     """`size` clips of one video: neighbours in time if its captions are timed, else any of its captions.
 
     A video with fewer captions than that repeats some.

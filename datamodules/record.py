@@ -6,6 +6,7 @@ Times are seconds from the start of the stored video. An item without `start` an
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from datamodules.errors import BadSample
 
 Span = tuple[float, float]
 
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError)
 _CUT_SLACK_SECONDS = 2.0
 """Downloaders cut at key frames, so a 10 s clip may last 11 s."""
 
@@ -163,15 +165,44 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: bytes) -> Record:
+        return Skimmed(stored).whole()
+
+
+class Skimmed(Sequence[Caption]):
+    """A stored record's duration and its captions, each built when asked for: it has a hundred, and a bag takes few."""
+
+    def __init__(self, stored: bytes) -> None:
         try:
-            found = json.loads(stored)
+            self._found = json.loads(stored)
+            self._rows, self.duration = list(self._found["captions"]), self._found["duration"]
+        except _DAMAGE as error:
+            raise _damaged(error) from error
+
+    @property
+    def captions(self) -> Sequence[Caption]:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, number: Any) -> Any:
+        if not isinstance(row := self._rows[number], Caption):
+            try:
+                row = self._rows[number] = _restored(Caption, row)
+            except _DAMAGE as error:
+                raise _damaged(error) from error
+        return row
+
+    def whole(self) -> Record:
+        found = self._found
+        try:
             rest = {name: _frozen(found[name]) for name in ("steps", "excerpt") if name in found}
             for name, (kind, _) in ITEM_FIELDS.items():
                 if name in found or name == "captions":
                     rest[name] = tuple([_restored(kind, row) for row in found[name]])
-            return cls(found["video_id"], labels=found["labels"], duration=found["duration"], **rest)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadSample(f"its JSON member is damaged ({error!r})") from error
+            return Record(found["video_id"], labels=found["labels"], duration=found["duration"], **rest)
+        except _DAMAGE as error:
+            raise _damaged(error) from error
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +214,10 @@ class Source:
     """Where the video is, or where it was expected if it is missing."""
     dropped: tuple[str, ...] = ()
     """One reason for each item that the reader had to leave out."""
+
+
+def _damaged(error: Exception) -> BadSample:
+    return BadSample(f"its JSON member is damaged ({error!r})")
 
 
 def _placed(item: Item, excerpt: Span) -> Item:

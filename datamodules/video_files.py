@@ -67,6 +67,10 @@ class _VideoFile(StoredRecord):
         with open_video(self.video_file()) as video:
             return Record(self.key, duration=video.info.duration)
 
+    @property
+    def outline(self) -> Record:
+        return self.record
+
     def video_file(self) -> BinaryIO:
         try:
             return cast(BinaryIO, RangeFile(self._read, 0, self._path.stat().st_size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -12,6 +13,9 @@ from datamodules.errors import UserError
 from pipeline.layers.pretrained import from_hub
 
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_REMEMBERED_WORDS = 2**15
+_LONGEST_MEAN_WORD = 16
+"""Longer ones, as in writing without spaces, seldom come again."""
 
 
 class TextTokenizer:
@@ -28,6 +32,7 @@ class TextTokenizer:
         self.sep_id = self._id_of("[SEP]", "</s>")
         self.mask_id = self._id_of("[MASK]", "<mask>")
         self.special_ids = {n for n, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._word_ids = lru_cache(_REMEMBERED_WORDS)(self._ids) if self._splits_at_spaces() else None
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return TextTokenizer, (self.definition,)
@@ -60,8 +65,11 @@ class TextTokenizer:
 
     def sentence(self, text: str, max_tokens: int) -> np.ndarray:
         """`[CLS] words [SEP]`, with the words cut to fit `max_tokens` in all."""
-        words = self._tokenizer.encode(text, add_special_tokens=False).ids[: max_tokens - 2]
-        return np.array([self.cls_id, *words, self.sep_id], dtype=np.int64)
+        if self._word_ids and len(text) < _LONGEST_MEAN_WORD * (text.count(" ") + 1):
+            ids = [token for word in text.split(" ") for token in self._word_ids(word)]
+        else:
+            ids = self._ids(text)
+        return np.array([self.cls_id, *ids[: max_tokens - 2], self.sep_id], dtype=np.int64)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(list(ids))
@@ -69,6 +77,19 @@ class TextTokenizer:
     def piece(self, token: int) -> str:
         """A token as the vocabulary spells it. A model's table may have rows past the vocabulary's end."""
         return self._tokenizer.id_to_token(token) or f"#{token}"
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def _splits_at_spaces(self) -> bool:
+        """Whether a text's tokens are those of its words, one after another, as with BERT and not with RoBERTa."""
+        tokenizer = self._tokenizer
+        return (
+            isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
+            and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and isinstance(tokenizer.model, models.WordPiece)
+            and all(token.special for token in tokenizer.get_added_tokens_decoder().values())
+        )
 
     def _id_of(self, *spellings: str) -> int:
         for spelling in spellings:

@@ -120,10 +120,12 @@ class _SparseDecoder:
     def request(self, wanted: int, packets: list[Packet]) -> Iterator[VideoFrame]:
         self._requested.append(wanted)
         yield from self._ready()
+        skipping = None
         for packet in packets:
             if self._key_pts is None:
                 self._key_pts, self._awaiting_key = packet.pts, not packet.is_discard
-            self._track.decoder.skip_frame = "NONREF" if self._can_skip and _shown_at(packet) < wanted else "DEFAULT"
+            if (skips := self._can_skip and _shown_at(packet) < wanted) != skipping:
+                skipping, self._track.decoder.skip_frame = skips, "NONREF" if skips else "DEFAULT"
             yield from self._send(packet)
 
     def drain(self) -> Iterator[VideoFrame]:
@@ -138,7 +140,7 @@ class _SparseDecoder:
 
     def _send(self, packet: Packet | None) -> Iterator[VideoFrame]:
         beat()
-        for frame in self._track.decoder.decode(packet):
+        for frame in (frames := self._track.decoder.decode(packet)):
             # An open group of pictures starts with frames that depend on the group before it.
             if (frame.pts or 0) >= (self._key_pts or 0):
                 if self._awaiting_key and frame.pts != self._key_pts:
@@ -146,7 +148,8 @@ class _SparseDecoder:
                 self._awaiting_key = False
                 require_intact(frame)
                 self._decoded.append(frame)
-        yield from self._ready()
+        if frames:
+            yield from self._ready()
 
     def _ready(self) -> Iterator[VideoFrame]:
         while self._requested and self._decoded:

@@ -94,16 +94,20 @@ class Source:
         finally:
             self.raise_failure()
 
-    def open_container(self) -> InputContainer:
+    def open_container(self, headers_suffice: bool = False) -> InputContainer:
+        """FFmpeg decodes a few frames of each stream to describe it, which `headers_suffice` spares an MP4."""
         with waiting_for_storage():  # A loader process's first import can be slow, which is no fault of this video.
             import av
 
         if not self.size:
             raise BadSample("the file is empty")
         self._position = 0
+        options = _OPEN_OPTIONS
+        if headers_suffice and self.bytes_at(4, 4) == b"ftyp":
+            options = options | {"codec_whitelist": "none"}
         with self.reading():
             try:
-                return av.open(self, "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore")
+                return av.open(self, "r", container_options=options, metadata_errors="ignore")
             except av.error.ArgumentError as error:  # how FFmpeg reports a format outside the whitelist
                 self.raise_failure()
                 if self.bytes_at(0, 4).startswith(PICTURE_SIGNATURES):

@@ -41,7 +41,7 @@ class VideoTrack:
             raise
 
     def _open(self) -> None:
-        container = self.source.open_container()
+        container = self.source.open_container(headers_suffice=True)
         stream = find_video_stream(container)
         if stream is None or stream.codec_context is None or not stream.time_base:
             container.close()
@@ -82,7 +82,7 @@ class VideoTrack:
         self.start_seconds = float((self.origin - (0 if self.stores_pts else self._decoder_delay)) * self.time_base)
 
         self.orientation = Orientation.of(first)
-        pixel_shape = self.stream.sample_aspect_ratio or 1
+        pixel_shape = self.stream.sample_aspect_ratio or self.decoder.sample_aspect_ratio or 1
         if not 1 / 8 <= pixel_shape <= 8:
             pixel_shape = 1
         width, height = self.orientation.swap(max(1, round(first.width * pixel_shape)), first.height)

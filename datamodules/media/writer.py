@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 TICKS_PER_SECOND = 120_000
 # Just under a second, so that rounding cannot put off a key frame by one frame.
 _KEY_FRAME_TICKS = TICKS_PER_SECOND * 0.99
+# From this rate on, one comes every half second. A lone frame then decodes a fifth sooner, for a quarter more bytes.
+_FPS_FOR_MORE_KEY_FRAMES = 9.9
 _AUDIO_BITS_PER_SECOND = 64_000
 
 
@@ -49,11 +51,11 @@ def write_mp4(target: Path, frames: Iterator[VideoFrame], fps: float, crf: int, 
         encoder.thread_count = 1
         audio = _AudioWriter(container, sound) if sound else None
 
-        last_key = -TICKS_PER_SECOND
+        last_key, interval = -TICKS_PER_SECOND, _KEY_FRAME_TICKS / (2 if fps > _FPS_FOR_MORE_KEY_FRAMES else 1)
         for frame in chain([first], frames):
             tick = frame.pts or 0
             frame.time_base, frame.pict_type = time_base, PictureType.NONE
-            if tick - last_key >= _KEY_FRAME_TICKS:
+            if tick - last_key >= interval:
                 frame.pict_type, last_key = PictureType.I, tick
             container.mux(video.encode(frame))
             if audio:

@@ -39,6 +39,10 @@ class ForeignRecord(StoredRecord):
             return replace(self._described, duration=video.info.duration)
 
     @property
+    def outline(self) -> Record:
+        return self.record
+
+    @property
     def captions(self) -> tuple[Caption, ...]:
         return self._described.captions
 

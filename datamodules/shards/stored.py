@@ -13,7 +13,7 @@ import numpy as np
 
 from datamodules.errors import BadSample
 from datamodules.lazy import lazy
-from datamodules.record import Caption, Record
+from datamodules.record import Caption, Record, Skimmed
 from datamodules.shards import storage
 from datamodules.shards.index import Members
 from datamodules.shards.manifest import Extractor
@@ -39,7 +39,16 @@ class StoredRecord:
 
     @lazy
     def record(self) -> Record:
-        return Record.from_json(self.read(*self.members["json"]))
+        return self._skimmed.whole()
+
+    @property
+    def outline(self) -> Record | Skimmed:
+        """The `captions` and `duration` of `record`, without the cost of building it all."""
+        return self._skimmed
+
+    @lazy
+    def _skimmed(self) -> Skimmed:
+        return Skimmed(self.read(*self.members["json"]))
 
     @property
     def captions(self) -> tuple[Caption, ...]:

@@ -1,6 +1,6 @@
 """Shards shaped like HowTo100M's, with every stream that a recipe reads, for measuring without a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,9 @@ _REGIONS, _REGION_WIDTH, _REGION_CLASSES, _REGION_RATE = 36, 2048, 1601, 0.02
 _DENSE_CAPTION_SECONDS, _DENSE_CAPTIONS = 2, 5
 
 
-def draw_shards(recipe: Recipe, folder: Path, records: int = 32, with_video: bool | None = None) -> Path:
+def draw_shards(
+    recipe: Recipe, folder: Path, records: int = 32, with_video: bool | None = None, words: Sequence[str] = WORDS
+) -> Path:
     """Noise for features and a panning texture for video, under narration at the pace of speech.
 
     All records share their arrays and video, which lasts only 20 seconds so that it is quick to encode.
@@ -50,17 +52,20 @@ def draw_shards(recipe: Recipe, folder: Path, records: int = 32, with_video: boo
             name = kind if asked == AUTO else asked
             streams[name], extension, content = _side_stream(recipe, kind, seconds, rng)
             members[f"{name}.{extension}"] = content
-    drawn = ((Record(f"v{n}", tuple(narration(seconds, rng)), duration=seconds), members) for n in range(records))
+    drawn = (
+        (Record(f"v{n}", tuple(narration(seconds, rng, words)), duration=seconds), members) for n in range(records)
+    )
     Manifest([write_shard(folder / "shard-000000.tar", drawn)], summary, streams).write(folder)
     return folder
 
 
-def narration(seconds: float, rng: np.random.Generator) -> Iterator[Caption]:
+def narration(seconds: float, rng: np.random.Generator, words: Sequence[str] = WORDS) -> Iterator[Caption]:
+    """The words come with Zipf's frequencies."""
     start = 0.0
     while start < seconds - 1:
         end = min(seconds, round(start + max(1, rng.normal(CAPTION_SECONDS, 1)), 2))
-        words = max(1, round((end - start) * rng.normal(WORDS_A_SECOND, 0.6)))
-        yield Caption(" ".join(rng.choice(WORDS, words)), start, end)
+        ranks = (len(words) + 1) ** rng.random(max(1, round((end - start) * rng.normal(WORDS_A_SECOND, 0.6))))
+        yield Caption(" ".join(words[int(rank) - 1] for rank in ranks), start, end)
         start = end
 
 

@@ -24,9 +24,11 @@ def corrupt_tokens(
     ids: np.ndarray, selected: np.ndarray, mask_id: int, vocabulary: range, rng: np.random.Generator
 ) -> np.ndarray:
     """Of the selected tokens, 80% become `mask_id`, 10% a uniform draw from `vocabulary`, and 10% stay."""
-    treat, replacement = rng.random((2, len(ids)))
-    changed = np.where(treat < 0.8, mask_id, vocabulary.start + (replacement * len(vocabulary)).astype(np.int64))
-    return np.where(selected & (treat < 0.9), changed, ids)
+    draws, changed = rng.random((2, len(ids))), ids.astype(np.int64)
+    for place in selected.nonzero()[0].tolist():  # They are few, and a loop is quicker than six array operations.
+        if (treat := draws.item(0, place)) < 0.9:
+            changed[place] = mask_id if treat < 0.8 else vocabulary[int(draws.item(1, place) * len(vocabulary))]
+    return changed
 
 
 def select_frames(frames: int, rate: float, rng: np.random.Generator, at_least_one: bool = False) -> np.ndarray:

@@ -92,7 +92,7 @@ class ActBERTBuilder(Builder):
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
         data = self.data
-        ((start, end, text),) = draw_bag(stored.record, 1, data.min_clip_seconds, rng)
+        ((start, end, text),) = draw_bag(stored.outline, 1, data.min_clip_seconds, rng)
         (clip,) = replace(self.reader, data=data).read(stored, [(start, end)], rng)
         ids = self.tokenizer.sentence(text, data.max_tokens)
         labels = np.full(len(clip.video), _NO_VERB)

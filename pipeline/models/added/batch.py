@@ -47,7 +47,7 @@ class AddingBuilder:
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> _Sample:
         # The model's own draws come first, so adding an objective leaves them as they were.
         own = self.own.sample(stored, rng) if self.own else None
-        (clip,) = draw_bag(stored.record, 1, self.config.min_clip_seconds, rng)
+        (clip,) = draw_bag(stored.outline, 1, self.config.min_clip_seconds, rng)
         (video,) = self.reader.read(stored, [(clip.start, clip.end)], rng)
         pair = Pair(stored.key, self.tokenizer.sentence(clip.text, self.max_tokens), len(video))
         draws = {n: HEADS[n].draw(pair, self.config, self.tokenizer, rng) for n in self.objectives if n in HEADS}

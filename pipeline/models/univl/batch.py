@@ -83,7 +83,7 @@ class UniVLBuilder(Builder):
     data: UniVLData
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Bag:
-        clips = draw_bag(stored.record, self.data.bag_size, self.data.min_clip_seconds, rng)
+        clips = draw_bag(stored.outline, self.data.bag_size, self.data.min_clip_seconds, rng)
         videos = self.reader.read(stored, [(clip.start, clip.end) for clip in clips], rng)
         sentences = [self.tokenizer.sentence(clip.text, self.data.max_tokens) for clip in clips]
         return self.bag(sentences, videos, rng)

@@ -62,7 +62,7 @@ class VICTORBuilder(Builder):
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
         data, tokenizer = self.data, self.tokenizer
-        (clip,) = draw_bag(stored.record, 1, data.min_clip_seconds, rng)
+        (clip,) = draw_bag(stored.outline, 1, data.min_clip_seconds, rng)
         (video,) = self.reader.read(stored, [(clip.start, clip.end)], rng)
         ids = tokenizer.sentence(clip.text, data.max_tokens)
 

@@ -42,7 +42,9 @@ def test_result_is_laid_out_for_fast_reads_and_is_reproducible(convert):
     with av.open(io.BytesIO(result)) as container:
         assert container.streams.audio[0].layout.name == "mono"
         assert not container.streams.video[0].codec_context.has_b_frames
-        assert [number for number, frame in enumerate(container.decode(video=0)) if frame.key_frame] == [0, 10, 20, 30]
+        assert [number for number, frame in enumerate(container.decode(video=0)) if frame.key_frame] == [
+            *range(0, 40, 5)
+        ]
     assert not convert(source, audio=False)[0].has_audio
 
 
