@@ -33,7 +33,7 @@ from pipeline.video_input import open_reader
 _PASSES = {
     # Records in a group and groups in a pass: on a CPU, where a step is 1 to 3 TFLOP, and then on a GPU.
     "univl": ((2, 8), (2, 30)),
-    "videobert": ((8, 6), (8, 16)),
+    "videobert": ((8, 3), (8, 16)),
     "hero": ((12, 1), (32, 2)),
     "clipbert": ((4, 1), (32, 1)),
     "decembert": ((8, 1), (8, 4)),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from datamodules.errors import UserError
 from datamodules.evaluation_data import LabelledClip, read_clips
-from datamodules.shards.shardset import ShardSet
+from datamodules.shards.shardset import ShardSet, evenly
 from pipeline.backbones import Backbone
 from pipeline.config.recipe import Recipe
 from pipeline.saved_model import ModelSpec
@@ -28,7 +28,7 @@ def sample_rows(recipe: Recipe, shards: ShardSet, backbone: Backbone | None, mos
     video = replace(recipe.video, max_frames=each, long_clips="spread")
     spec = ModelSpec(recipe.architecture, recipe.model, recipe.data, video, 0, extractor, backbone is not None)
     reader, found = open_reader(spec, shards), False
-    records = np.linspace(0, len(shards) - 1, min(len(shards), most_rows // each)).round().astype(int).tolist()
+    records = evenly(len(shards), most_rows // each).tolist()
     workers, deadline = recipe.trainer.workers, recipe.trainer.decode_deadline
     with closing(read_clips(shards, reader, records, workers, deadline, whole_videos=True)) as clips:
         for clip in clips:

@@ -81,9 +81,9 @@ class ShardSet:
         """The numbers of some records, evenly spaced. They lie in few shards, as opening one can mean a download."""
         filled = np.flatnonzero(self.counts)
         if len(self) > most or self.is_piped:
-            filled = filled[_evenly(len(filled), _SPREAD_SHARDS)]
+            filled = filled[evenly(len(filled), _SPREAD_SHARDS)]
         numbers = np.concatenate([np.arange(self._ends[s] - self.counts[s], self._ends[s]) for s in filled])
-        return numbers[_evenly(len(numbers), most)].tolist()
+        return numbers[evenly(len(numbers), most)].tolist()
 
     def describe_mixture(self) -> list[str]:
         slots = slots_for(self._weights).tolist() if self._weights else []
@@ -164,5 +164,5 @@ def _named(folder: ShardFolder, name: str | None) -> list[tuple[ShardFolder, Sha
     return [(folder, entry) for entry in (folder.manifest.shards if name is None else [folder.entries[name]])]
 
 
-def _evenly(count: int, most: int) -> np.ndarray:
+def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)

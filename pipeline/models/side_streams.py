@@ -5,10 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from datamodules.errors import BadSample, UserError
-from datamodules.shards.shardset import ShardSet
+from datamodules.shards.shardset import ShardSet, evenly
 
 if TYPE_CHECKING:
     from pipeline.config.recipe import Recipe
@@ -18,9 +16,9 @@ if TYPE_CHECKING:
 def some_texts(reader: TextReader, shards: ShardSet, records: int) -> list[str]:
     """All that the reader has for this many records, spread evenly over the shards."""
     texts: list[str] = []
-    for number in np.linspace(0, len(shards) - 1, min(len(shards), records)).round().astype(int):
+    for number in evenly(len(shards), records).tolist():
         with suppress(BadSample):  # Training names it when it meets it.
-            stored = shards[int(number)]
+            stored = shards[number]
             texts += [caption.text for caption in reader.read(stored, (0.0, stored.record.duration))]
     return texts
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,15 @@ from pipeline.tokenizer import TextTokenizer
 
 SEGMENT_ORDERS = tuple(itertools.permutations(range(3)))
 """The classes of sentence ordering, in lexicographic order."""
+
+
+@dataclass(frozen=True)
+class MaskedText:
+    """A text's ids with what `mask_words` gave for them."""
+
+    ids: np.ndarray
+    masked_ids: np.ndarray
+    selected: np.ndarray
 
 
 def mask_words(

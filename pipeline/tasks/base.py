@@ -187,6 +187,15 @@ class Task(ABC):
             example._replace(views=[example.views[int(rng.integers(len(example.views)))]]) if example.views else example
         )
 
+    def clips_within(self, span: Span, places: Sequence[float]) -> list[Span]:
+        """Of `task.clip_seconds` each. Place 0 puts one at the span's start, and 1 at its end."""
+        (start, end), seconds = span, self.config.clip_seconds
+        if seconds is None or seconds >= end - start:
+            return [span]
+        return [
+            (start + place * (end - start - seconds), end - (1 - place) * (end - start - seconds)) for place in places
+        ]
+
     def see(
         self, stored: StoredRecord, viewer: Viewer, examples: Sequence[Example], rng: np.random.Generator | None
     ) -> list[list[Seen]]:

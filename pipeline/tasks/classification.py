@@ -53,10 +53,10 @@ class Classification(Task):
             labels[span_of(label, record.duration)].setdefault(label.kind, []).append(label.name)
         count = self.config.test_clips
         places = np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
-        return [Example(span, names, self._clips(span, places)) for span, names in labels.items()]
+        return [Example(span, names, self.clips_within(span, places)) for span, names in labels.items()]
 
     def drawn(self, example: Example, rng: np.random.Generator) -> Example:
-        return example._replace(views=self._clips(example.span, [rng.random()]))
+        return example._replace(views=self.clips_within(example.span, [rng.random()]))
 
     def prepare(self) -> None:
         if not self.trained:
@@ -131,14 +131,6 @@ class Classification(Task):
     def _prompts(self) -> list[np.ndarray]:
         names = [in_words(name) for names in self.classes.values() for name in names]
         return [self.transfer.sentence(self.config.prompt.replace("{}", name)) for name in names]
-
-    def _clips(self, span: Span, places: list[float]) -> list[Span]:
-        (start, end), seconds = span, self.config.clip_seconds
-        if seconds is None or seconds >= end - start:
-            return [span]
-        return [
-            (start + place * (end - start - seconds), end - (1 - place) * (end - start - seconds)) for place in places
-        ]
 
     def _by_kind(self, outputs: Tensor) -> Sequence[Tensor]:
         return outputs.split([len(names) for names in self.classes.values()], 1)

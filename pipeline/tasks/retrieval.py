@@ -42,7 +42,10 @@ class Retrieval(Task):
         return [Example(span, texts) for span, texts in clips.items()]
 
     def drawn(self, example: Example, rng: np.random.Generator) -> Example:
-        return example.with_one_target(rng)
+        drawn = example.with_one_target(rng)
+        return (
+            drawn._replace(views=self.clips_within(drawn.span, [rng.random()])) if self.config.clip_seconds else drawn
+        )
 
     def prepare(self) -> None:
         self.matcher.method(self.config.method)

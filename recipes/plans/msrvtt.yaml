@@ -1,4 +1,32 @@
+# The ten small recipes on MSR-VTT's key frames, as docs/msrvtt.md describes. All start from the same two-layer BERT,
+# see as many records, and are fine-tuned to retrieve by embeddings. All but VATT see video through one frozen ResNet-18.
 models:
+  clipbert:
+    recipe: clipbert/small
+    # The frames are 96 pixels wide. Without bf16 instructions, leave out both `precision` keys.
+    overrides:
+      video: {size: 128, window: 1}
+      model.frozen_stages: 5
+      stages.pretrain: {learning_rate: 0.001, global_batch_size: 64, groups_per_pass: 8}
+      trainer.precision: bf16
+    tasks:
+      retrieval: {overrides: {task.clip_seconds: 0.9, trainer.precision: bf16}}
+  univl:
+    recipe: univl/small
+    overrides: &univl
+      model: {text_weights: google/bert_uncased_L-2_H-128_A-2, width: 128, heads: 2, feedforward_width: 512, text_layers: 2}
+      stages.encoders: {learning_rate: 0.001, learning_rate_scales.text_encoder: 1}
+      stages.joint.learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.2}
+  vatt:
+    recipe: vatt/small
+    # Key frames have neither motion nor sound, so a clip is one frame.
+    overrides:
+      video: {size: 64, window: 1, rate: 1}
+      model: {patch_frames: 1, time_positions: 1, space_positions: 4, video_layers: 2, text_layers: 1, temperature: 0.15}
+      data: {drop_token_rate: 0.25, colour_rate: 0}
+      stages.contrast: {objectives.audio_nce: 0, learning_rate: 0.001}
+    tasks:
+      retrieval: {overrides: {task.clip_seconds: 0.9}}
   videobert: videobert/small
   hero: hero/small
   decembert: decembert/small
@@ -6,23 +34,6 @@ models:
   victor: victor/small
   cbt: cbt/small
   actbert: actbert/small
-  univl:
-    recipe: univl/small
-    overrides:
-      model: {text_weights: google/bert_uncased_L-2_H-128_A-2, width: 128, heads: 2, feedforward_width: 512, text_layers: 2}
-      stages.encoders.learning_rate_scales.text_encoder: 1
-      stages.joint.learning_rate_scales: {text_encoder: 0.1, video_encoder: 0.1}
-  clipbert:
-    recipe: clipbert/small
-    overrides:
-      video: {size: 128, window: 1}
-      model.frozen_stages: 5
-  vatt:
-    recipe: vatt/small
-    overrides:
-      video: {size: 64, window: 1, rate: 1}
-      model: {patch_frames: 1, time_positions: 1, space_positions: 4, video_layers: 2}
-      stages.contrast: {objectives.audio_nce: 0}
 budget: {records: 32000}
 overrides: {trainer.workers: 0}
 tasks:

@@ -1,5 +1,6 @@
 """`launch slurm`, on a real Slurm of two nodes that listens only on loopback."""
 
+import json
 import os
 import re
 import shutil
@@ -119,6 +120,24 @@ def test_a_signalled_job_requeues_once_and_ends_as_an_unbroken_one(cluster, feat
     assert [row["trainer/global_step"] for row in wandb_history(run)] == list(range(1, 81))
     launch(2, Case(features, tmp_path / "unbroken", SETTINGS))
     assert_identical_runs(run, tmp_path / "unbroken")
+
+
+@pytest.mark.acceptance
+def test_a_comparison_is_a_job_for_each_model_and_survives_a_requeue(cluster, features, tmp_path, capfd):
+    models = {"univl": {"recipe": "univl/tiny", "overrides": TOY}, "vatt": "vatt/tiny"}  # VATT finds no pixels.
+    plan, out = tmp_path / "plan.yaml", tmp_path / "out"
+    plan.write_text(yaml.safe_dump({"models": models, "budget": {"steps": 80}, "tasks": {"retrieval": {}}}))
+    command = ["compare", plan, "--shards", features, "--test_shards", features, "--out", out, "--nodes", 2]
+    jobs = re.findall(r"Submitted \S+ as Slurm job (\d+)", cli(capfd, *command)[1])
+    assert len(jobs) == 2 and cli(capfd, *command)[1].count("is still Slurm job") == 2
+    run = out / "univl" / "seed-0" / "pretraining"
+    wait_for(lambda: steps_done(run) >= 3 or has_ended(jobs[0]))
+    ask("scancel", "--signal=USR1", jobs[0])
+    wait_for(lambda: all(map(has_ended, jobs)), 500)
+    rows = json.loads((out / "results.json").read_text())
+    assert [row["status"] for row in rows] == ["ok", "failed"] and "learns from pixels" in rows[1]["error"]
+    assert (field(jobs[0], "JobState"), field(jobs[0], "Restarts")) == ("COMPLETED", "1")
+    assert yaml.safe_load((run / "config.yaml").read_text())["run"]["ranks"] == 2 and steps_done(run) == 80
 
 
 @pytest.mark.acceptance

@@ -16,24 +16,15 @@ from pipeline.layers.transformer import Subset
 from pipeline.models.base import Builder
 from pipeline.models.clipbert.config import ClipBERTData
 from pipeline.models.clipbert.reader import SparseReader
-from pipeline.objectives.corruption import draw_mismatch, mask_words, mismatched_texts
+from pipeline.objectives.corruption import MaskedText, draw_mismatch, mask_words, mismatched_texts
 from pipeline.objectives.targets import Targets
-
-
-@dataclass(frozen=True)
-class Text:
-    """`[CLS] words [SEP]`."""
-
-    ids: np.ndarray
-    masked_ids: np.ndarray
-    selected: np.ndarray
 
 
 @dataclass(frozen=True)
 class Sample:
     key: str
     clips: np.ndarray
-    texts: list[Text]
+    texts: list[MaskedText]
     mismatches: list[float | None]
     """For each text, the draw that swaps it for another video's."""
     cells: np.ndarray
@@ -74,7 +65,7 @@ class ClipBERTBuilder(Builder):
         texts = []
         for number in np.resize(rng.permutation(len(captions)), data.captions_per_video):
             ids = self.tokenizer.sentence(captions[number], data.max_tokens)
-            texts.append(Text(ids, *mask_words(ids, mask_rate, self.tokenizer, rng)))
+            texts.append(MaskedText(ids, *mask_words(ids, mask_rate, self.tokenizer, rng)))
         mismatches = [draw_mismatch(data.mismatch_rate if "match" in self.objectives else 0, rng) for _ in texts]
         cells = np.sort(rng.permutation(self.model.grid_side(clips.shape[2]) ** 2)[: data.kept_cells])
         return Sample(stored.key, clips, texts, mismatches, cells)
@@ -92,7 +83,9 @@ class ClipBERTBuilder(Builder):
         return collate(np.stack([sample.clips for sample in samples]), cells, texts, matched, len(groups))
 
 
-def collate(clips: np.ndarray, cells: np.ndarray, texts: list[Text], matched: np.ndarray, groups: int) -> ClipBERTBatch:
+def collate(
+    clips: np.ndarray, cells: np.ndarray, texts: list[MaskedText], matched: np.ndarray, groups: int
+) -> ClipBERTBatch:
     """`clips` is `(videos, clips, ...)` and `cells` `(videos, kept cells)`. Each video takes an equal run of texts."""
     videos, clips_each = clips.shape[:2]
     text_of = np.repeat(np.arange(len(texts)), clips_each)

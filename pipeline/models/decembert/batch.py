@@ -20,30 +20,23 @@ from pipeline.models.decembert.config import DeCEMBERTData
 from pipeline.models.decembert.narration import draw_window, without_repeats
 from pipeline.models.decembert.reader import DescribedClipReader
 from pipeline.objectives.constrained_attention import AttentionBlocks, Focus
-from pipeline.objectives.corruption import corrupt_tokens, draw_mismatch, mismatched_texts
+from pipeline.objectives.corruption import MaskedText, corrupt_tokens, draw_mismatch, mismatched_texts
 from pipeline.objectives.targets import Targets
 
 DENSE_TYPE, NARRATION_TYPE = 0, 1
 
 
 @dataclass(frozen=True)
-class Text:
-    ids: np.ndarray
-    masked_ids: np.ndarray
-    selected: np.ndarray
-
-
-@dataclass(frozen=True)
 class Sample:
     key: str
     video: np.ndarray
-    dense: Text
-    narration: Text
+    dense: MaskedText
+    narration: MaskedText
     focus: Focus
     """Its captions' places count from the narration's `[CLS]`."""
     mismatch: float | None
     """If it is to get another video's narration, the number that picks one."""
-    elsewhere: Text | None
+    elsewhere: MaskedText | None
     """If it is to get another window of its own video, that one."""
 
 
@@ -64,7 +57,7 @@ class Sequences:
     ) -> Sequences:
         frames = np.array(frame_counts)
         dense_lengths, lengths = (np.array([len(ids) for ids in texts]) for texts in (dense, narration))
-        # Text positions go on from the clip's last frame.
+        # MaskedText positions go on from the clip's last frame.
         positions = [ranges(frames, dense_lengths), ranges((frames + dense_lengths)[clip_of], lengths)]
         return cls(
             torch.from_numpy(np.concatenate([*dense, *narration])),
@@ -135,7 +128,7 @@ class DeCEMBERTBuilder(Builder):
 
     def _narration(
         self, captions: list[Clip], record: Record, rng: np.random.Generator
-    ) -> tuple[Text, list[np.ndarray]]:
+    ) -> tuple[MaskedText, list[np.ndarray]]:
         """`[CLS]`, then `words [SEP]` for each caption and the task name; and where each caption's words lie."""
         data, tokenizer = self.data, self.tokenizer
         most = data.max_tokens if len(captions) == 1 else data.caption_tokens + 1
@@ -146,7 +139,7 @@ class DeCEMBERTBuilder(Builder):
             parts.append(tokenizer.sentence(str(task), data.caption_tokens + 1)[1:])
         return self._masked(np.concatenate([np.array([tokenizer.cls_id]), *parts]), np.concatenate(words), rng), words
 
-    def _masked(self, ids: np.ndarray, words: np.ndarray, rng: np.random.Generator) -> Text:
+    def _masked(self, ids: np.ndarray, words: np.ndarray, rng: np.random.Generator) -> MaskedText:
         selected, tokenizer = np.zeros(len(ids), dtype=bool), self.tokenizer
         selected[words] = rng.random(len(words)) < (self.data.word_mask_rate if "mlm" in self.objectives else 0)
-        return Text(ids, corrupt_tokens(ids, selected, tokenizer.mask_id, range(tokenizer.size), rng), selected)
+        return MaskedText(ids, corrupt_tokens(ids, selected, tokenizer.mask_id, range(tokenizer.size), rng), selected)

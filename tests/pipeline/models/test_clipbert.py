@@ -15,12 +15,13 @@ import pipeline
 from datamodules import ShardSet, UserError, check, prepare
 from datamodules.media import open_video
 from pipeline.config.sections import VideoConfig
-from pipeline.models.clipbert.batch import Text, collate
+from pipeline.models.clipbert.batch import collate
 from pipeline.models.clipbert.cnn import GridCNN
 from pipeline.models.clipbert.config import ClipBERTConfig
 from pipeline.models.clipbert.network import ClipBERT
 from pipeline.models.clipbert.reader import SparseReader
 from pipeline.models.pairs import Pairs
+from pipeline.objectives.corruption import MaskedText
 from pipeline.training.stage import trainable_network
 from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, watch
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
@@ -72,7 +73,7 @@ def random_clips(*shape):
 
 
 def clean(*sentences):
-    return [Text(np.array(ids), np.array(ids), np.zeros(len(ids), dtype=bool)) for ids in sentences]
+    return [MaskedText(np.array(ids), np.array(ids), np.zeros(len(ids), dtype=bool)) for ids in sentences]
 
 
 class GivenGrids(torch.nn.Module):
@@ -87,7 +88,7 @@ def reference(folder, imported):
     network.cnn = GivenGrids()
     real = case["in.text_mask"].bool()
     columns = case["in.ids"], case["in.ids_masked"], case["in.mlm_labels"] >= 0
-    return case, network, [Text(*(column[i, real[i]].numpy() for column in columns)) for i in range(6)]
+    return case, network, [MaskedText(*(column[i, real[i]].numpy() for column in columns)) for i in range(6)]
 
 
 def assert_matches(ours, theirs):
@@ -208,7 +209,10 @@ def test_masked_words_and_dropped_cells_cannot_leak():
     network, grids = random_network(), np.random.default_rng(0).normal(size=(1, 1, 1, 2, 2, 16)).astype(np.float32)
     network.cnn, logits = GivenGrids(), watch(network.word_head)
     for word, changed_cell in ((7, (1, 0)), (8, (0, 1)), (7, (0, 0))):
-        text, changed = Text(np.array([2, word, 3]), np.array([2, 4, 3]), np.array([False, True, False])), grids.copy()
+        text, changed = (
+            MaskedText(np.array([2, word, 3]), np.array([2, 4, 3]), np.array([False, True, False])),
+            grids.copy(),
+        )
         changed[..., *changed_cell, 0] += 1
         network(collate(changed, np.array([[0, 3]]), [text], np.array([True]), 1), ("mlm",))
     assert torch.equal(logits[0], logits[1]) and not torch.allclose(logits[0], logits[2])

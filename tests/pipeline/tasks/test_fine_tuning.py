@@ -2,10 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import pipeline
-from datamodules import UserError
+from datamodules import ShardSet, UserError
+from pipeline.exporting import find_model
+from pipeline.tasks.base import TaskBuilder
+from pipeline.tasks.tuning import task_on
+from pipeline.video_input import open_reader
 from tests.downstream import CORE_TASKS, FineTune, score
 from tests.every_model import MODELS, forget_steps_after
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, launch
@@ -114,3 +119,15 @@ def test_a_model_that_listens_is_still_scored_on_frames_elsewhere(stories, untra
     run = FineTune("audio", untrained("vatt", stories), stories, tmp_path, {"task.kinds": ["step"]})()
     inputs = [score(task, run, stories).protocol["inputs"] for task in ("classification", "retrieval")]
     assert inputs == [["sound"], ["frames"]]
+
+
+def test_retrieval_can_train_on_short_clips_and_still_scores_whole_ones(features, unbroken):
+    shards, model = ShardSet(features), find_model(unbroken).model()
+    seen = {}
+    for seconds in (None, 0.5):
+        task = task_on(model, "retrieval", shards, {"clip_seconds": seconds}, 0)
+        builder = TaskBuilder(task, task.viewer(open_reader(model.spec, shards)))
+        seen[seconds] = {len(builder.sample(stored, np.random.default_rng(0)).seen[0].video) for stored in shards}
+    assert seen[0.5] == {1, 2} and max(seen[None]) > 4
+    scores = [pipeline.evaluate("retrieval", unbroken, features, {"clip_seconds": s}, workers=0).scores for s in seen]
+    assert scores[0] == scores[1]

@@ -1,0 +1,153 @@
+"""Each command in the docs, on stand-in data. Training is cut short, and a paper recipe becomes the tiny one."""
+
+import json
+import re
+import shlex
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import datamodules
+from launch.cli import main
+from tests.test_docs import PAGES, ROOT
+
+ELSEWHERE = {
+    "msrvtt.md": "tests/acceptance/test_msrvtt.py runs the page",
+    "formats.md": "tests/datamodules/formats/test_documented_formats.py runs the page",
+    "speed.md python": "tests/acceptance/test_speed.py runs it",
+    "make ": "tests/acceptance/test_installation.py runs the demo, and the rest are these tests",
+    "adding-a-model.md": "tests/pipeline/models/test_outside_model.py installs and trains the example",
+    "torchrun": "tests/launch/test_processes.py runs it on two nodes",
+    "export TORCH": "the same",
+}
+CHANGES = {
+    "/paper": "/tiny",
+    "--devices 8": "--devices 2",
+    "--ranks 8": "--ranks 2",
+    "--rank 3 --world_size 64": "--rank 0 --world_size 1",
+    # torchvision's weights come from a host of its own, which tests do not reach.
+    "resnet152+s3d": "resnet18+s3d --weights published+random",
+    "resnet152+r3d_18": "resnet18+r3d_18",
+    "--backbone resnet152 ": "--backbone resnet18 ",
+    "--backbone detr": "--backbone detr --size 96",
+}
+SHORT = "--steps 2 --stages.all.global_batch_size 4 --stages.all.group_size 2 --wandb.mode disabled"
+ADDED = {
+    r"^(train|launch) ": SHORT,
+    r"^(train|launch|bench) univl/(tiny|msrvtt|youcook2).*(ht100m|--init)": "--video.train_backbone false",
+    r"^train univl/(msrvtt|youcook2)": "--data.max_tokens 32 --video.max_frames 8 --model.cross_video_offset 48",
+    r"--nodes": "--dry_run",  # tests/launch/test_slurm.py submits both kinds of job.
+    r"^compare ": "--steps 1 --jobs 2",
+    r"^bench ": "--seconds 0.1",
+    r"^import ": "--heads 4",
+}
+
+
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+    synopsis = re.compile(r"\b(RECIPE|FORMAT|SHARDS|TASK)\b")
+    return [
+        re.sub(r"^sbatch .*--wrap '(.*)'$", r"\1", line)
+        for line in lines
+        if not synopsis.search(line) and not any(mark in f"{page.name} {line}" for mark in ELSEWHERE)
+    ]
+
+
+def test_every_command_in_the_docs_is_one_that_some_test_runs():
+    commands = [command for page in PAGES for command in commands_in(page)]
+    assert len(commands) > 30 and [command for command in commands if not command.startswith("vidlang ")] == []
+
+
+def run(page):
+    for command in commands_in(page):
+        command = shlex.join(shlex.split(command, comments=True)[1:])
+        for written, used in CHANGES.items():
+            command = command.replace(written, used)
+        command += "".join(f" {flags}" for pattern, flags in ADDED.items() if re.search(pattern, command))
+        assert main(shlex.split(command)) == 0, command
+
+
+def write_datasets(names):
+    """HowTo100M, MSR-VTT and YouCook2 in their own layouts, with features of every video."""
+    lines = {"start": [0.0, 1.0], "end": [1.0, 2.0], "text": ["chop the onion", "stir it"]}
+    Path("caption.json").write_text(json.dumps(dict.fromkeys(names, lines)))
+    Path("held-out.txt").write_text(names[0])
+    sentences = [{"video_id": name, "caption": "a man cooks", "sen_id": n} for n, name in enumerate(names)]
+    Path("MSRVTT_data.json").write_text(
+        json.dumps({"videos": [{"video_id": n} for n in names], "sentences": sentences})
+    )
+    Path("MSRVTT_train.9k.csv").write_text("\n".join(["video_id", *names]))
+    rows = [f"ret{n},msr{n},{name},a man cooks" for n, name in enumerate(names)]
+    Path("MSRVTT_JSFUSION_test.csv").write_text("\n".join(["key,vid_key,video_id,sentence", *rows]))
+    steps = [{"segment": [0, 2], "id": 0, "sentence": "chop the onion"}]
+    videos = {
+        name: {"duration": 3, "subset": ("training", "validation")[n % 2], "recipe_type": "1", "annotations": steps}
+        for n, name in enumerate(names)
+    }
+    Path("youcookii_annotations_trainval.json").write_text(json.dumps({"database": videos}))
+    for folder in ("s3d", "msrvtt-s3d", "youcook2-s3d"):
+        Path(folder).mkdir()
+        for name in names:
+            np.save(f"{folder}/{name}.npy", np.random.default_rng(0).normal(size=(3, 16)))
+
+
+@pytest.fixture(scope="module")
+def workspace(drawn, shared, tmp_path_factory):
+    """What the pages take to be there, with what the README's own commands make."""
+    import torchvision
+
+    folder = tmp_path_factory.mktemp("workspace")
+    with chdir(folder):
+        shutil.copytree(drawn.parent, "videos", ignore=shutil.ignore_patterns("*.csv"))
+        shutil.copy(drawn, "captions.csv")
+        clips = sorted(Path("videos").glob("*.mp4"))
+        shutil.copy(clips[0], "clip.mp4")
+        write_datasets([clip.stem for clip in clips])
+        Path("labels.csv").write_text("video,label\n" + "".join(f"{c.name},{n % 2}\n" for n, c in enumerate(clips)))
+        for split in ("train", "val", "test"):
+            datamodules.prepare("table", "labels.csv", "videos", f"ucf-{split}", workers=0)
+        Path("test-features").symlink_to("features")
+        Path("test-shards").symlink_to("shards")
+        torch.save(torchvision.models.video.r3d_18().state_dict(), "r3d.pth")
+        files = {"univl": "univl.pretrained.bin", "hero": "hero-tv-ht100.pt", "vlm": "checkpoint_best.pt"}
+        for model, name in (files | {"clipbert": "clipbert_image_text_pretrained.pt"}).items():
+            torch.save(load_file(shared / "reference" / model / "weights.safetensors"), name)
+        Path("plan.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/comparing.md").read_text(), re.S)[1])
+        run(PAGES[0])
+    return folder
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("without_java")
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if commands_in(page)], ids=lambda page: page.name)
+def test_a_pages_commands_run(page, workspace, tmp_path, monkeypatch):
+    made = {out.rstrip("/") for command in commands_in(page) for out in re.findall(r"--out (\S+)", command)}
+    for entry in workspace.iterdir():
+        if entry.name not in {*made, "runs"}:
+            (tmp_path / entry.name).symlink_to(entry)
+    monkeypatch.chdir(tmp_path)
+    if page.name == "reproducing.md":  # Its launch is only a dry run here.
+        Path("runs").mkdir()
+        real = main
+
+        def training_too(arguments):
+            if arguments[0] == "launch":
+                assert real(["train", *arguments[2:7], *shlex.split(SHORT), "--video.train_backbone=false"]) == 0
+            return real(arguments)
+
+        monkeypatch.setitem(globals(), "main", training_too)
+    run(page)
+
+
+def test_the_decoding_example_runs(drawn, tmp_path, monkeypatch):
+    shutil.copy(next(drawn.parent.glob("*.mp4")), tmp_path / "clip.mp4")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "decoding.md").read_text(), re.DOTALL)[1], names := {})
+    assert (names["frames"].shape, names["sound"].shape) == ((2, 224, 224, 3), (32000,))

@@ -1,0 +1,59 @@
+"""`python -m tests.compatibility.make_fixtures FOLDER` stores each format as this release writes it.
+
+Run it for a new format version, into a new folder. An old folder is never written again.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import datamodules
+import pipeline
+from launch.demo_clips import shuffled_scenes, write_clips
+from pipeline.models.registry import ARCHITECTURES
+from tests.every_model import SHORT, forget_steps_after
+from tests.support import curve
+
+TEXTS = ["a red circle moves left", "a blue square"]
+SETTINGS = SHORT | {"model.dropout": 0, "model.width": 8, "model.heads": 2, "model.feedforward_width": 8}
+ON_FEATURES = {"video.train_backbone": False, "video.backbone": "colours"}
+RUN = SETTINGS | ON_FEATURES | {"checkpoint.every": 2}
+
+
+def records_of(location):
+    return [json.loads(stored.record.to_json()) for stored in datamodules.ShardSet(location)]
+
+
+def scores_of(model):
+    return pipeline.load(model, device="cpu", workers=0).score(TEXTS, datamodules.ShardSet("features")).tolist()
+
+
+def main(folder):
+    folder.mkdir()
+    os.chdir(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        table = write_clips(Path(scratch), shuffled_scenes(0)[:6], seed=0)
+        datamodules.prepare("table", table, scratch, "videos", shard_records=4, workers=0)
+        pipeline.extract("videos", "colours", "features", workers=0)
+        for model in ARCHITECTURES:
+            own = {} if model in ("vatt", "clipbert") else ON_FEATURES
+            pipeline.train(f"{model}/tiny", "features", Path(scratch, model), SETTINGS | own | {"trainer.steps": 2})
+            pipeline.export(shutil.copytree(Path(scratch, model), "trained"), f"exports/{model}")
+            shutil.rmtree("trained")
+    pipeline.train("univl/tiny", "features", "run", RUN)
+    expected = {"records": records_of("videos"), "losses": [row["loss"] for row in curve("run")]}
+    forget_steps_after(Path("run"), 4)
+    shutil.rmtree("run/checkpoints/step-00000002", ignore_errors=True)
+    expected["features"] = [
+        stored.features("colours").read(0, 1).tolist() for stored in datamodules.ShardSet("features")
+    ]
+    models = [*Path("exports").iterdir(), *Path("run/checkpoints").iterdir()]
+    expected["scores"] = {str(model): scores_of(model) for model in sorted(models)}
+    Path("expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
