@@ -47,6 +47,9 @@ def main(folder):
     expected = {"records": records_of("videos"), "losses": [row["loss"] for row in curve("run")]}
     forget_steps_after(Path("run"), 4)
     shutil.rmtree("run/checkpoints/step-00000002", ignore_errors=True)
+    Path("run/.lock").unlink()
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
     expected["features"] = [
         stored.features("colours").read(0, 1).tolist() for stored in datamodules.ShardSet("features")
     ]

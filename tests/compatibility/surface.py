@@ -1,5 +1,6 @@
 """Everything that a user's program may name. `python -m tests.compatibility.surface` pins it as released."""
 
+import argparse
 import dataclasses
 import inspect
 import json
@@ -25,7 +26,7 @@ def surface():
             found |= _callables(f"{package.__name__}.{name}", getattr(package, name))
     for command, (add_arguments, _) in arguments._COMMANDS.items():
         add_arguments(parser := arguments._Parser(print_config=None))
-        actions = [action for action in parser._actions if action.help != arguments.SUPPRESS]
+        actions = [action for action in parser._actions if action.help != argparse.SUPPRESS]
         found[f"vidlang {command}"] = [flag for action in actions for flag in action.option_strings or [action.dest]]
     sections = {"task": TaskConfig}
     for model in ARCHITECTURES:
