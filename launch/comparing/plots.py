@@ -41,17 +41,18 @@ def score_against_compute(score: str, points: Sequence[Point], chance: float | N
     values = [value for point in points for value in point.values]
     x = _logarithmic(min(p.x for p in points), max(p.x for p in points), _LEFT, width - 120)
     y = _linear(min(0, *values), max(chance or 0, *values), height - _BOTTOM, _TOP)
-    marks, taken = [], list[tuple[float, float, float]]()
+    dots = [(x.place(point.x), y.place(sum(point.values) / len(point.values)), point) for point in points]
+    marks, taken = [], [(left - 4, left + 4, middle) for left, middle, _ in dots]
     if chance is not None:
         level = y.place(chance)
         marks.append(f'<path d="M{_LEFT} {level:.1f}H{width - 120}" stroke="#666" stroke-dasharray="4 4"/>')
         marks.append(_text(width - 114, level + 4, "chance", "start"))
-    for label, compute, some in sorted(points, key=lambda point: -sum(point.values) / len(point.values)):
-        left, middle = x.place(compute), y.place(sum(some) / len(some))
-        right, line = left + 8 + _LETTER_WIDTH * len(label), middle
-        while any(abs(line - other) < _LINE_HEIGHT and left < end and start < right for start, end, other in taken):
-            line += 1
-        taken.append((left, right, line))
+    for left, middle, (label, _, some) in sorted(dots, key=lambda dot: -dot[0]):
+        start, end = left + 8, left + 8 + _LETTER_WIDTH * len(label)
+        others = [line for first, last, line in taken if start < last and first < end]
+        free = [n for n in range(_TOP, height) if all(abs(n - other) >= _LINE_HEIGHT for other in others)]
+        line = min(free or [middle], key=lambda n: abs(n - middle))
+        taken.append((start, end, line))
         marks += [
             f'<path d="M{left:.1f} {y.place(min(some)):.1f}V{y.place(max(some)):.1f}" stroke="{COLOURS[0]}"/>',
             f'<path d="M{left:.1f} {middle:.1f}L{left + 8:.1f} {line:.1f}" stroke="#aaa"/>',

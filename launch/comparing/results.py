@@ -117,7 +117,7 @@ def _table(outcomes: Sequence[Outcome], task: str) -> Table:
         others = [f"{n} {status}" for status in ("failed", "pending") if (n := sum(o.status == status for o in seeds))]
         cells = [_spread([one.scores[name] for one in done if name in one.scores], digits) for name in names]
         compute = f"{statistics.mean(one.pretraining['flops'] for one in done) / 1e12:.3g}" if done else "-"
-        rows.append([model, *cells, compute, ", ".join([str(len(done))] * bool(done) + others)])
+        rows.append([model, *cells, compute, " + ".join([str(len(done))] * bool(done) + others)])
     if chance := next((one.chance for one in outcomes if one.task == task and one.chance), None):
         rows.append(["chance", *(_spread([chance[name]] if name in chance else [], digits) for name in names), "", ""])
     return Table(task, ["Model", *names, "Pre-training TFLOP", "Seeds"], rows)

@@ -13,7 +13,8 @@ models:
       retrieval: {overrides: {task.clip_seconds: 0.9, trainer.precision: bf16}}
   univl:
     recipe: univl/small
-    overrides: &univl
+    seeds: [0, 1, 2]
+    overrides:
       model: {text_weights: google/bert_uncased_L-2_H-128_A-2, width: 128, heads: 2, feedforward_width: 512, text_layers: 2}
       stages.encoders: {learning_rate: 0.001, learning_rate_scales.text_encoder: 1}
       stages.joint.learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.2}
@@ -27,9 +28,21 @@ models:
       stages.contrast: {objectives.audio_nce: 0, learning_rate: 0.001}
     tasks:
       retrieval: {overrides: {task.clip_seconds: 0.9}}
-  videobert: videobert/small
-  hero: hero/small
-  decembert: decembert/small
+  videobert:
+    recipe: videobert/small
+    # With only 10,000 frames, a flat vocabulary loses less than a tree, and words that learn freely memorise clips.
+    overrides:
+      model: {tree_levels: 1, tree_branches: 2048}
+      stages.joint.learning_rate_scales.text_encoder.words: 0.1
+    tasks:
+      retrieval: {overrides: {stages.all.learning_rate_scales.text_encoder.words: 0.1}}
+  hero: {recipe: hero/small, seeds: [0, 1, 2]}
+  hero-without-matching:
+    recipe: hero/small
+    seeds: [0, 1, 2]
+    overrides:
+      stages.pretraining: {objectives: {hinge: 0, span: 0}, tasks: {hinge: 0, hinge+span: 0}}
+  decembert: {recipe: decembert/small, seeds: [0, 1, 2]}
   vlm: vlm/small
   victor: victor/small
   cbt: cbt/small

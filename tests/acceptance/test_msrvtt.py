@@ -3,30 +3,62 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sysconfig
 import tarfile
-from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(5400)]
+from tests.every_model import MODELS
+from tests.test_docs import ROOT
+
+pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3 * 3600)]
+
+DATA, VALIDATE_ALL, TEST_ALL, RETRIEVAL, OTHER_TASKS = re.findall(
+    r"```sh\n(.*?)```", (ROOT / "docs" / "msrvtt.md").read_text(), re.DOTALL
+)
 
 
-def test_univl_small_learns_retrieval_captions_and_categories(shared, tmp_path):
-    frames = shared / "data" / "videos" / "msrvtt_keyframes"
-    for split in ("train", "validate", "test"):
-        with tarfile.open(frames / f"{split}.tar.gz") as archive:
-            archive.extractall(tmp_path / "videos", filter="data")
+@pytest.fixture(scope="module")
+def run(shared, demo_folder):
+    """Runs commands beside the prepared data, and gives the JSON lines that they print."""
+    frames, folder = shared / "data" / "videos" / "msrvtt_keyframes", demo_folder / "msrvtt"
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | {
         "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
+        "PYTHONPATH": str(ROOT),
         "INFO": str(frames / "videodatainfo.json.gz"),
         "TEST_LIST": str(shared / "data" / "annotations" / "msrvtt" / "MSRVTT_JSFUSION_test.csv"),
     }
-    page = (Path(__file__).parents[2] / "docs" / "msrvtt.md").read_text()
-    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, check=True)
-    retrieval, captions, categories = (json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{"))
+
+    def run(commands):
+        done = subprocess.run(
+            ["bash", "-ec", commands], cwd=folder, env=environment, stdout=subprocess.PIPE, check=True
+        )
+        return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
+
+    if not (folder / "videos").exists():
+        for split in ("train", "validate", "test"):
+            with tarfile.open(frames / f"{split}.tar.gz") as archive:
+                archive.extractall(folder / "videos", filter="data")
+    run(DATA)
+    return run
+
+
+def test_all_ten_retrieve_and_the_best_beats_a_plain_dual_encoder(run, demo_folder):
+    results = demo_folder / "msrvtt" / "comparison" / "results.json"
+    plain = statistics.mean(line["R@10"] for line in run(VALIDATE_ALL))
+    rows = json.loads(results.read_text())
+    recalls = {m: statistics.mean(row["scores"]["R@10"] for row in rows if row["model"] == m) for m in MODELS}
+    print(plain, recalls)
+    least = {model: rows[0]["chance"]["R@10"] * (3 if model == "vatt" else 6) for model in MODELS}
+    assert [model for model in MODELS if recalls[model] < least[model]] == [] and max(recalls.values()) > plain
+    print(run(TEST_ALL))
+    assert {(row["status"], row["protocol"]["records"]) for row in json.loads(results.read_text())} == {("ok", 454)}
+
+
+def test_univl_small_learns_retrieval_captions_and_categories(run):
+    retrieval, captions, categories = run(RETRIEVAL + OTHER_TASKS)
     print(retrieval, captions, categories)
     assert (retrieval["queries"], retrieval["clips"]) == (454, 454) and retrieval["R@10"] >= 28
     assert captions["CIDEr"] > captions["chance"]["CIDEr"]

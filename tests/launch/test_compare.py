@@ -137,7 +137,7 @@ def test_the_table_gives_the_spread_over_seeds_and_captions_stay_text(features, 
     jobs[3].pretraining.note_end(MARKUP)
     write_report(jobs, tmp_path)
     table, page = (tmp_path / "results.md").read_text(), Page(tmp_path / "report.html")
-    assert f"| a\\_b | 0.300 ± {statistics.stdev([0.1, 0.2, 0.6]):.3f} | 2 | 3, 1 failed |" in table
+    assert f"| a\\_b | 0.300 ± {statistics.stdev([0.1, 0.2, 0.6]):.3f} | 2 | 3 + 1 failed |" in table
     assert not re.search(r"(?<!\\)[<*]", table) and MARKUP in page.texts and not page.tags & {"script", "img"}
 
 

@@ -48,7 +48,9 @@ class VideoBERT(Network):
         """Set each visual word's row to its centroid, centred and scaled like the words' rows."""
         leaves, table = self.memory.leaves(), self.word_table()
         rows = leaves - leaves.mean(0)
-        if self.feature_width != self.config.width:
+        if min(rows.shape) > self.config.width:
+            rows = rows @ torch.linalg.svd(rows, full_matrices=False).Vh[: self.config.width].T
+        elif self.feature_width != self.config.width:
             rows = rows @ torch.randn(self.feature_width, self.config.width)
         if rows.std() > 0:
             table[self.first_visual_word :] = rows * table[: self.separator].std() / rows.std()

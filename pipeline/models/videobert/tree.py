@@ -22,8 +22,9 @@ class WordTree(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """`(rows,)` visual words. Each feature goes to its nearest child at every level."""
         features = features.detach().float()
-        nodes = features.new_zeros(len(features), dtype=torch.int64)
-        for _ in range(self.levels):
+        # All rows meet the root's children, so one product serves even a flat tree. Autocast leaves doubles alone.
+        nodes = 1 + torch.cdist(features.double(), self.centroids[0].double()).argmin(1)
+        for _ in range(1, self.levels):
             distances = (self.centroids.index_select(0, nodes) - features[:, None]).square().sum(2)
             nodes = nodes * self.branches + 1 + distances.argmin(1)
         return nodes - len(self.centroids)

@@ -143,3 +143,22 @@ def test_the_tiny_recipe_learns_to_match(demo_folder):
     accuracy = (logits.argmax(1) == batch.matches.labels).float().mean()
     print(f"matching {accuracy:.2f}")
     assert accuracy > 0.7
+
+
+def test_a_flat_tree_gives_the_nearest_centroid_in_any_precision():
+    torch.manual_seed(0)
+    points, tree = 50 + torch.randn(400, 8), WordTree(1, 40, 8)
+    tree.fit(points[:200], seed=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        words = tree(points)
+    assert torch.equal(words, (points[:, None] - tree.leaves()).square().sum(2).argmin(1))
+
+
+def test_centroids_wider_than_the_model_keep_their_distances_if_they_can(bench):
+    torch.manual_seed(0)
+    network = VideoBERT(bench.recipe.model, 50, 3 * (width := bench.recipe.model.width))
+    leaves = network.memory.leaves()
+    leaves.copy_(torch.randn(len(leaves), width) @ torch.randn(width, 3 * width))
+    network.start_from_centroids()
+    ratios = torch.pdist(network.word_table()[network.first_visual_word :].detach()) / torch.pdist(leaves)
+    assert ratios.max() < 1.001 * ratios.min()
