@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--text_weights", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--records", type=int, default=64_000)
     parser.add_argument("--learning_rate", type=float, default=1e-3)
-    parser.add_argument("--temperature", type=float, default=0.1)
+    parser.add_argument("--temperature", type=float, default=0.15)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     for seed in range(options.seeds):

@@ -47,11 +47,12 @@ def score_against_compute(score: str, points: Sequence[Point], chance: float | N
         level = y.place(chance)
         marks.append(f'<path d="M{_LEFT} {level:.1f}H{width - 120}" stroke="#666" stroke-dasharray="4 4"/>')
         marks.append(_text(width - 114, level + 4, "chance", "start"))
+        taken.append((width - 114, width, level))
     for left, middle, (label, _, some) in sorted(dots, key=lambda dot: -dot[0]):
         start, end = left + 8, left + 8 + _LETTER_WIDTH * len(label)
         others = [line for first, last, line in taken if start < last and first < end]
         free = [n for n in range(_TOP, height) if all(abs(n - other) >= _LINE_HEIGHT for other in others)]
-        line = min(free or [middle], key=lambda n: abs(n - middle))
+        line = min(free, key=lambda n: abs(n - middle), default=middle)
         taken.append((start, end, line))
         marks += [
             f'<path d="M{left:.1f} {y.place(min(some)):.1f}V{y.place(max(some)):.1f}" stroke="{COLOURS[0]}"/>',

@@ -16,8 +16,12 @@ models:
     seeds: [0, 1, 2]
     overrides:
       model: {text_weights: google/bert_uncased_L-2_H-128_A-2, width: 128, heads: 2, feedforward_width: 512, text_layers: 2}
-      stages.encoders: {learning_rate: 0.001, learning_rate_scales.text_encoder: 1}
+      model.temperature: 0.12
+      optimizer.weight_decay: 0.1
+      stages.encoders: {learning_rate: 0.002, learning_rate_scales.text_encoder: 1}
       stages.joint.learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.2}
+    tasks:
+      retrieval: {overrides: {stages.all.learning_rate: 0.002, optimizer.weight_decay: 0.1}}
   vatt:
     recipe: vatt/small
     # Key frames have neither motion nor sound, so a clip is one frame.

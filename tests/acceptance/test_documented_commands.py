@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import datamodules
 from launch.cli import main
+from tests.pipeline.streams.test_dense_captions import save_captioner
 from tests.test_docs import PAGES, ROOT
 
 ELSEWHERE = {
@@ -35,16 +36,16 @@ CHANGES = {
     "resnet152+r3d_18": "resnet18+r3d_18",
     "--backbone resnet152 ": "--backbone resnet18 ",
     "--backbone detr": "--backbone detr --size 96",
+    "--backbone captioner": "--backbone captioner --weights small-blip",
 }
-SHORT = "--steps 2 --stages.all.global_batch_size 4 --stages.all.group_size 2 --wandb.mode disabled"
+SHORT = "--steps 2 --stages.all.global_batch_size 16 --stages.all.group_size 2 --wandb.mode disabled"
 ADDED = {
     r"^(train|launch) ": SHORT,
-    r"^(train|launch|bench) univl/(tiny|msrvtt|youcook2).*(ht100m|--init)": "--video.train_backbone false",
+    r"^(train|launch slurm|bench) univl/(tiny|msrvtt|youcook2).*(ht100m|--init)": "--video.train_backbone false",
     r"^train univl/(msrvtt|youcook2)": "--data.max_tokens 32 --video.max_frames 8 --model.cross_video_offset 48",
     r"--nodes": "--dry_run",  # tests/launch/test_slurm.py submits both kinds of job.
     r"^compare ": "--steps 1 --jobs 2",
     r"^bench ": "--seconds 0.1",
-    r"^import ": "--heads 4",
 }
 
 
@@ -79,9 +80,8 @@ def write_datasets(names):
     Path("caption.json").write_text(json.dumps(dict.fromkeys(names, lines)))
     Path("held-out.txt").write_text(names[0])
     sentences = [{"video_id": name, "caption": "a man cooks", "sen_id": n} for n, name in enumerate(names)]
-    Path("MSRVTT_data.json").write_text(
-        json.dumps({"videos": [{"video_id": n} for n in names], "sentences": sentences})
-    )
+    clips = [{"video_id": name, "category": 0, "split": "train"} for name in names]
+    Path("MSRVTT_data.json").write_text(json.dumps({"videos": clips, "sentences": sentences}))
     Path("MSRVTT_train.9k.csv").write_text("\n".join(["video_id", *names]))
     rows = [f"ret{n},msr{n},{name},a man cooks" for n, name in enumerate(names)]
     Path("MSRVTT_JSFUSION_test.csv").write_text("\n".join(["key,vid_key,video_id,sentence", *rows]))
@@ -112,12 +112,15 @@ def workspace(drawn, shared, tmp_path_factory):
         Path("labels.csv").write_text("video,label\n" + "".join(f"{c.name},{n % 2}\n" for n, c in enumerate(clips)))
         for split in ("train", "val", "test"):
             datamodules.prepare("table", "labels.csv", "videos", f"ucf-{split}", workers=0)
+        shutil.copy(drawn, "dense.csv")
+        save_captioner("small-blip")
         Path("test-features").symlink_to("features")
         Path("test-shards").symlink_to("shards")
         torch.save(torchvision.models.video.r3d_18().state_dict(), "r3d.pth")
         files = {"univl": "univl.pretrained.bin", "hero": "hero-tv-ht100.pt", "vlm": "checkpoint_best.pt"}
         for model, name in (files | {"clipbert": "clipbert_image_text_pretrained.pt"}).items():
             torch.save(load_file(shared / "reference" / model / "weights.safetensors"), name)
+        Path("config.json").write_text(json.dumps({"num_attention_heads": 4, "max_video_len": 6}))
         Path("plan.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/comparing.md").read_text(), re.S)[1])
         run(PAGES[0])
     return folder
