@@ -14,7 +14,8 @@ def dropout(states: Tensor, rate: float, training: bool) -> Tensor:
         return states
     if states.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(states, rate)
-    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
+    if not (dropped := min(round(rate * _LEVELS), _LEVELS - 1)):
+        return states
     words = torch.empty(-(-states.numel() // _DRAWS_IN_A_WORD), dtype=torch.int64).random_(-(2**63), None)
     draws = words.view(torch.int16)[: states.numel()].view(states.shape)
     # 0 or 1, in place and as bytes: comparing and multiplying by booleans are not vectorised.
