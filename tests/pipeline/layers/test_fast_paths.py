@@ -53,6 +53,12 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate, dtype):
     assert dropout(states, rate, False) is states
 
 
+def test_a_dropout_rate_too_small_to_draw_drops_nothing():
+    torch.manual_seed(0)
+    states = torch.ones(1000)
+    assert torch.equal(dropout(states, 1e-6, True), states)
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 
