@@ -39,8 +39,18 @@ class BatchPlan:
 
     def groups_of(self, rank: int, forward_pass: int) -> range:
         """The step's groups that one pass of one rank computes. An empty range calls for a filler."""
+        if self.groups < self.world_size:
+            group = rank * self.groups // self.world_size
+            return range(group, group + 1)
         first, stop = (self.groups * edge // self.world_size for edge in (rank, rank + 1))
         return range(*(first - (first - stop) * edge // self.passes for edge in (forward_pass, forward_pass + 1)))
+
+    def team_of(self, rank: int) -> range:
+        """The ranks that split this rank's group among them. It is alone unless there are more ranks than groups."""
+        if self.groups >= self.world_size:
+            return range(rank, rank + 1)
+        group = self.groups_of(rank, 0).start
+        return range(*(-(-edge * self.world_size // self.groups) for edge in (group, group + 1)))
 
     def grouped_positions(self, order: Order, first_position: int) -> np.ndarray:
         """`(groups, group_size)` positions of one step. Sorting by lane keeps each rank on the same few lanes."""

@@ -26,12 +26,11 @@ from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.base import TaskBuilder
 from pipeline.tasks.registry import find_task
-from pipeline.training.checkpoint_format import read_tensors
 from pipeline.training.checkpoint_store import Checkpoint
 from pipeline.training.cluster import Cluster
 from pipeline.training.compiling import compile_layers
 from pipeline.training.module import StageSettings
-from pipeline.training.optimizer import MOMENTS, scale_of
+from pipeline.training.optimizer import scale_of
 from pipeline.training.strategies import FullySharded, JoinedEnvironment, OneDevice, Replicated
 from pipeline.training.supervisor import Run, Supervisor
 
@@ -85,10 +84,8 @@ def fit_stage(
         decode_deadline=recipe.trainer.decode_deadline,
         records_in_flight=recipe.trainer.records_in_flight,
     )
-    if checkpoint is not None and checkpoint.fields["stage"] == name and state.step > steps.start:
-        supervisor = Supervisor(run, name, read_tensors(checkpoint.location, MOMENTS), checkpoint.fields["loss_scaler"])
-    else:
-        supervisor = Supervisor(run, name, {}, {})
+    resumes = checkpoint is not None and checkpoint.fields["stage"] == name and state.step > steps.start
+    supervisor = Supervisor(run, name, checkpoint if resumes else None)
 
     strategy = _strategy(recipe, cluster, precision)
     if cluster.rank == 0:
