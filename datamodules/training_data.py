@@ -52,6 +52,7 @@ class ForwardPass(Generic[Batch]):
     batch: Batch
     filler: bool
     keys: tuple[str, ...]
+    """Of ranks that share a group only the first has keys and skips, so that each record is counted once."""
     skips: tuple[Skip, ...]
     step_batches: tuple[Batch, ...] = ()
     """On a step's first pass, if asked for: the batches of all its passes on this rank."""
@@ -138,6 +139,8 @@ class _Passes:
             batch = builder.collate([samples[first : first + size] for first in range(0, len(samples), size)])
             if not groups:
                 return ForwardPass(index, batch, True, (), ())
+            if self.rank != self.plan.team_of(self.rank)[0]:
+                return ForwardPass(index, batch, False, (), ())
             skips = tuple(skip for one in drawn for skip in one.skips)
             return ForwardPass(index, batch, False, tuple(one.key for one in drawn), skips)
 
