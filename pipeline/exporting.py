@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
 
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, parse_versioned, publish, published
@@ -15,8 +17,10 @@ from datamodules.shards import storage
 from pipeline.model_card import model_card
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.checkpoint_store import STATE_NAME, Checkpoint, CheckpointStore
+from pipeline.training.checkpoint_store import STATE_NAME, Checkpoint, CheckpointStore, LoadedCheckpoint
+from pipeline.training.cluster import Cluster
 from pipeline.training.run_folder import checkpoint_location
+from pipeline.training.spread_files import SpreadFiles
 from pipeline.weights import read_foreign_weights
 
 FORMAT_VERSION = 1
@@ -38,24 +42,75 @@ class Export:
             )
         return ModelSpec.from_dict(parse_versioned(config.read_bytes(), str(config), "vidlang-export", FORMAT_VERSION))
 
-    def model(self) -> SavedModel:
+    def model(self, weights: dict[str, Tensor] | None = None) -> SavedModel:
+        """`weights` are its own, if they have been read already."""
         spec, tokenizer = self.spec(), Path(self.location) / TOKENIZER_NAME
         text = TextTokenizer(tokenizer.read_text("utf-8")) if tokenizer.is_file() else None
-        return SavedModel(spec, read_foreign_weights(Path(self.location) / WEIGHTS_NAME), text)
+        return SavedModel(spec, weights or read_foreign_weights(Path(self.location) / WEIGHTS_NAME), text)
 
 
 def find_model(path: str | os.PathLike[str], *, best: bool = False) -> Export | Checkpoint:
     """An export, a Hub repository, one checkpoint, or a run: its newest whole checkpoint, or its best."""
+    found = _locate(path)
+    if isinstance(found, CheckpointStore):
+        return _required(found.best() if best else found.newest_whole(), path)
+    return found.verified() if isinstance(found, Checkpoint) else found
+
+
+def find_spec(path: Location) -> ModelSpec:
+    """That of `find_model`'s model. Tensors are verified only if the answer depends on which checkpoint is whole."""
+    found = _locate(path)
+    if isinstance(found, CheckpointStore):
+        return found.sole_spec() or _required(found.newest_whole(), path).spec()
+    return found.spec()
+
+
+def load_together(path: Location, cluster: Cluster) -> SavedModel:
+    """`find_model`'s model on every rank. All must call it. If they see the same files, each reads only a share."""
+    found = cluster.on_every_rank(lambda: _locate(path))
+    seen = cluster.gather(_version_of(found))
+    same_files = cluster.world_size > 1 and seen.count(seen[0]) == len(seen)
+
+    def read() -> SavedModel:
+        if isinstance(found, Export):
+            return found.model(_weights_read_together(found, cluster) if same_files else None)
+        if not same_files:
+            return find_model(path).model()
+        if isinstance(found, Checkpoint):
+            return LoadedCheckpoint.read(found.location, cluster).model()
+        return _required(found.load_newest(cluster), path).model()
+
+    return cluster.on_every_rank(read)
+
+
+def _version_of(found: Export | Checkpoint | CheckpointStore) -> object:
+    if isinstance(found, Export):
+        weights = storage.join(found.location, WEIGHTS_NAME)
+        return storage.stat(weights) if storage.exists(weights) else object()
+    return found.fields["checksums"] if isinstance(found, Checkpoint) else found.steps()
+
+
+def _weights_read_together(export: Export, cluster: Cluster) -> dict[str, Tensor] | None:
+    size = cluster.on_first_rank(lambda: storage.stat(storage.join(export.location, WEIGHTS_NAME)).size)
+    content = SpreadFiles(export.location, {WEIGHTS_NAME: size}, cluster).read(WEIGHTS_NAME)
+    try:
+        return dict(sorted(load(content).items()))  # The library's order differs between processes.
+    except SafetensorError:
+        return None  # `Export.model` words the refusal.
+
+
+def _locate(path: Location) -> Export | Checkpoint | CheckpointStore:
     if isinstance(path, str) and re.fullmatch(_HUB_ID, path) and not Path(path).parent.exists():
         return Export(_downloaded(path))
     location = storage.absolute(os.fspath(path))
     if not storage.is_remote(location) and (Path(location) / WEIGHTS_NAME).is_file():
         return Export(location)
     if storage.exists(storage.join(location, STATE_NAME)):
-        checkpoint: Checkpoint | None = Checkpoint.open(location).verified()
-    else:
-        store = CheckpointStore(checkpoint_location(location))
-        checkpoint = store.best() if best else store.newest_whole()
+        return Checkpoint.open(location)
+    return CheckpointStore(checkpoint_location(location))
+
+
+def _required(checkpoint: Checkpoint | None, path: Location) -> Checkpoint:
     if checkpoint is None:
         raise UserError(f"{path} is not an export, a checkpoint, or a run that has saved one; check the path")
     return checkpoint

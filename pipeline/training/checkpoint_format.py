@@ -3,7 +3,7 @@
 import io
 import pickle
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 WEIGHTS = "weights"
 """The kind in a key `<kind>/<parameter name>`. The other kinds are the optimiser's moments."""
+METADATA_NAME = ".metadata"
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -48,14 +49,17 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module.removesuffix("._local"), name)
 
 
+def parse_metadata(content: bytes, location: str) -> Metadata:
+    try:
+        return _MetadataUnpickler(io.BytesIO(content)).load()
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise UserError(f"refusing the metadata of {location}: {error}") from error
+
+
 class _Reader(FsspecReader):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        content = storage.read_file(storage.join(location, ".metadata"))
-        try:
-            self.metadata: Metadata = _MetadataUnpickler(io.BytesIO(content)).load()
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise UserError(f"refusing the metadata of {location}: {error}") from error
+        self.metadata = parse_metadata(storage.read_file(storage.join(location, METADATA_NAME)), location)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
@@ -74,13 +78,34 @@ def write_tensors(location: str, tensors: dict[str, Tensor], group: Any) -> None
 def read_tensors(location: str, kinds: Collection[str]) -> dict[str, Tensor]:
     """Whole CPU tensors for the keys `<kind>/<name>`, however they were sharded. Needs no other rank."""
     reader = _Reader(location)
-    tensors = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in reader.metadata.state_dict_metadata.items()
-        if isinstance(entry, TensorStorageMetadata) and key.partition("/")[0] in kinds
-    }
+    tensors = _empty_tensors(reader.metadata, kinds)
     try:
         dcp.load(tensors, storage_reader=reader, no_dist=True)
     except CheckpointException as failure:
         raise UserError(f"cannot read the tensors of {location}: {next(iter(failure.failures.values()))[0]}") from None
     return tensors
+
+
+def decode_tensors(
+    location: str, metadata: Metadata, kinds: Collection[str], read: Callable[[str, int, int], bytes]
+) -> dict[str, Tensor]:
+    """As `read_tensors`, from `read(file name, offset, size)`. It is called in the order of names, then offsets."""
+    tensors = _empty_tensors(metadata, kinds)
+    chunks = [(index, place) for index, place in metadata.storage_data.items() if index.fqn in tensors]
+    for index, place in sorted(chunks, key=lambda chunk: (chunk[1].relative_path, chunk[1].offset)):
+        content = io.BytesIO(read(place.relative_path, place.offset, place.length))
+        try:
+            chunk = torch.load(content, "cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            raise UserError(f"cannot read the tensors of {location}: {error}") from None
+        spans = tuple(slice(start, start + size) for start, size in zip(index.offset, chunk.shape, strict=True))
+        tensors[index.fqn][spans] = chunk
+    return tensors
+
+
+def _empty_tensors(metadata: Metadata, kinds: Collection[str]) -> dict[str, Tensor]:
+    return {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in metadata.state_dict_metadata.items()
+        if isinstance(entry, TensorStorageMetadata) and key.partition("/")[0] in kinds
+    }

@@ -14,20 +14,26 @@ import secrets
 import shutil
 import time
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
+import torch
+from torch import Tensor
 
-from datamodules.errors import UserError
+from datamodules.errors import StorageError, UserError
 from datamodules.files import parse_versioned, publish
 from datamodules.shards import storage
 from pipeline.config.sections import CheckpointConfig
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.checkpoint_format import WEIGHTS, read_tensors
+from pipeline.training.checkpoint_format import METADATA_NAME, WEIGHTS, decode_tensors, parse_metadata, read_tensors
 from pipeline.training.cluster import Cluster
+from pipeline.training.optimizer import MOMENTS
+from pipeline.training.spread_files import SpreadFiles
 from pipeline.training.state import LoopState
 
 log = logging.getLogger("vidlang")
@@ -37,6 +43,9 @@ STATE_NAME, TOKENIZER_NAME = "state.json", "tokenizer.json"
 SHARING_DELAY_SECONDS = 60.0
 """How long a network file system may take to show a new file on another host."""
 _DAMAGED_NAME = "state.damaged.json"
+_ALONE = Cluster(torch.device("cpu"))
+
+C = TypeVar("C", bound="Checkpoint")
 
 
 class DamagedCheckpoint(UserError):
@@ -91,6 +100,11 @@ class Checkpoint:
         every = self.fields["run"]["recipe"]["checkpoint"]["keep_every"]
         return bool(every) and self.loop.step % every == 0
 
+    def is_within_stage(self, state: LoopState) -> bool:
+        """Whether a run that goes on from `state` is still in the stage that saved this, and so keeps its moments."""
+        name, steps = state.stage_of(state.step)
+        return self.fields["stage"] == name and state.step > steps.start
+
     def verified(self) -> Checkpoint:
         for name, expected in self.fields["checksums"].items():
             try:
@@ -105,9 +119,67 @@ class Checkpoint:
         return ModelSpec.from_dict(self.fields["model"])
 
     def model(self) -> SavedModel:
-        weights = {key.partition("/")[2]: value for key, value in read_tensors(self.location, [WEIGHTS]).items()}
+        weights = _weights_among(read_tensors(self.location, [WEIGHTS]))
         text = TextTokenizer(storage.read_file(storage.join(self.location, TOKENIZER_NAME)).decode())
         return SavedModel(self.spec(), weights, text)
+
+    def take_moments(self) -> dict[str, Tensor]:
+        """The optimiser's, by checkpoint key."""
+        return read_tensors(self.location, MOMENTS)
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint(Checkpoint):
+    """Verified and in memory, so that nothing more is read from the store."""
+
+    weights: dict[str, Tensor] = field(repr=False)
+    moments: dict[str, Tensor] = field(repr=False)
+    tokenizer: str = field(repr=False)
+
+    @classmethod
+    def read(cls, location: str, cluster: Cluster, with_moments: bool = False) -> LoadedCheckpoint:
+        """Each rank reads an equal share of the bytes, once. All must call it, and all get the same result or error."""
+        fields = cluster.on_first_rank(lambda: Checkpoint.open(location).fields)
+        # In the order in which they are needed.
+        names = list(dict.fromkeys([TOKENIZER_NAME, METADATA_NAME, *sorted(fields["checksums"])]))
+        # Only rank 0 may call a file missing. A host that does not see it yet must not cost the run a checkpoint.
+        files = SpreadFiles(location, cluster.on_first_rank(lambda: _sizes(location, names)), cluster)
+
+        def decode() -> LoadedCheckpoint:
+            for name, expected in fields["checksums"].items():
+                if files.checksums[name] != expected:
+                    raise DamagedCheckpoint(f"{location} is damaged: {name} has changed")
+            tokenizer, metadata = files.read(TOKENIZER_NAME), parse_metadata(files.read(METADATA_NAME), location)
+            tensors = decode_tensors(location, metadata, [WEIGHTS, *(MOMENTS if with_moments else ())], files.read)
+            moments = {key: value for key, value in tensors.items() if key.partition("/")[0] in MOMENTS}
+            return cls(location, fields, _weights_among(tensors), moments, tokenizer.decode())
+
+        return cluster.on_every_rank(decode)  # The ranks decode the same bytes, so they refuse them at the same call.
+
+    def model(self) -> SavedModel:
+        return SavedModel(self.spec(), self.weights, TextTokenizer(self.tokenizer))
+
+    def take_moments(self) -> dict[str, Tensor]:
+        """They are not kept here, being twice the size of the weights. A second call reads them from the store."""
+        moments = self.moments.copy()
+        self.moments.clear()
+        return moments or super().take_moments()
+
+
+def _sizes(location: str, names: list[str]) -> dict[str, int]:
+    sizes = {}
+    for name in names:
+        try:
+            sizes[name] = storage.stat(storage.join(location, name)).size
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{location} is damaged: {name} is missing") from None
+        except OSError as error:
+            raise StorageError(f"could not read {storage.join(location, name)}: {error!r}") from error
+    return sizes
+
+
+def _weights_among(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.partition("/")[2]: value for key, value in tensors.items() if key.partition("/")[0] == WEIGHTS}
 
 
 def _best_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
@@ -129,16 +201,30 @@ class CheckpointStore:
         """Of the committed checkpoints, oldest first."""
         return [step for step in self._folders() if self._has(step, STATE_NAME)]
 
-    def newest_whole(self, set_damaged_aside: bool = False) -> Checkpoint | None:
+    def newest_whole(self) -> Checkpoint | None:
         """None if nothing was ever committed. A damaged checkpoint is reported and passed over, never deleted."""
+        return self._newest(lambda location: Checkpoint.open(location).verified(), _ALONE, set_damaged_aside=False)
+
+    def load_newest(self, cluster: Cluster, resuming: bool = False) -> LoadedCheckpoint | None:
+        """As `newest_whole`, read by all ranks together. A run `resuming` in this store also gets its moments."""
+        read = partial(LoadedCheckpoint.read, cluster=cluster, with_moments=resuming)
+        return cluster.on_every_rank(lambda: self._newest(read, cluster, set_damaged_aside=resuming))
+
+    def sole_spec(self) -> ModelSpec | None:
+        """The model that every checkpoint here describes, if they agree. No tensor is read."""
+        readable = self._readable()
+        agree = readable and all(other.fields["model"] == readable[0].fields["model"] for other in readable)
+        return readable[0].spec() if agree else None
+
+    def _newest(self, open_whole: Callable[[str], C], cluster: Cluster, set_damaged_aside: bool) -> C | None:
         faults = {}
-        for step in reversed(self.steps()):
+        for step in reversed(cluster.on_first_rank(self.steps)):
             try:
-                checkpoint = Checkpoint.open(self.location_of(step)).verified()
+                checkpoint = open_whole(self.location_of(step))
             except DamagedCheckpoint as error:
                 faults[step] = str(error)
                 continue
-            for damaged, fault in faults.items():
+            for damaged, fault in faults.items() if cluster.rank == 0 else ():
                 log.warning(f"{fault}; using the checkpoint of step {step} instead")
                 if set_damaged_aside:  # So that retention does not count it among those it keeps.
                     self._files.mv(*(storage.join(self.location_of(damaged), n) for n in (STATE_NAME, _DAMAGED_NAME)))

@@ -14,7 +14,7 @@ from torch import Tensor
 from datamodules.errors import StorageError
 from datamodules.shards import storage
 from pipeline.config.sections import CheckpointConfig
-from pipeline.training.checkpoint_format import write_tensors
+from pipeline.training.checkpoint_format import METADATA_NAME, write_tensors
 from pipeline.training.checkpoint_store import TOKENIZER_NAME, CheckpointStore, checksum, write_text
 from pipeline.training.cluster import Cluster
 from pipeline.training.state import TrainingError
@@ -59,7 +59,7 @@ class CheckpointWriter:
             names = [f"__{cluster.rank}_0.distcp"] if tensors else []
             if cluster.rank == 0:
                 write_text(storage.join(location, TOKENIZER_NAME), tokenizer)
-                names += [".metadata", TOKENIZER_NAME]
+                names += [METADATA_NAME, TOKENIZER_NAME]
             return {name: checksum(storage.join(location, name)) for name in names}
 
         try:

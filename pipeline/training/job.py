@@ -20,13 +20,13 @@ from datamodules.shards import storage
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Precision, keep_freed_memory, pick_device
-from pipeline.exporting import Location
+from pipeline.exporting import Location, find_model, load_together
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.tasks.tuning import task_on
-from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore
+from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore, LoadedCheckpoint
 from pipeline.training.checkpoint_writer import CheckpointWriter
 from pipeline.training.cluster import Cluster
 from pipeline.training.continuing import changes_since, continued_state, identity_of, require_one_run
@@ -35,7 +35,7 @@ from pipeline.training.preflight import Preflight
 from pipeline.training.reporting import Reporter
 from pipeline.training.run_folder import RunFolder
 from pipeline.training.stage import fit_stage, quiet_lightning, training_precision
-from pipeline.training.starting import adopted_model, first_model, recipe_for, resized_model
+from pipeline.training.starting import adopted_model, initialised_model, new_model, recipe_for, resized_model
 from pipeline.training.state import LoopState
 from pipeline.training.supervisor import Run
 from pipeline.training.tracing import Tracer
@@ -114,7 +114,10 @@ class Job:
             precision = "bf16" if trainer.precision == "auto" else trainer.precision
         else:
             precision = training_precision(trainer, pick_device(trainer.accelerator))
-        preflight = self._preflight(shards, val_shards, self._newest_checkpoint(claim=False), world_size, precision)
+        self._require_same_store()
+        checkpoint = self.store.newest_whole()
+        initial = None if checkpoint or self.init is None else find_model(self.init).model()
+        preflight = self._preflight(shards, val_shards, checkpoint, initial, world_size, precision)
         preflight.check()
         return [*preflight.describe(), f"the job would start from step {preflight.state.step}"]
 
@@ -129,12 +132,15 @@ class Job:
             shards, val_shards = cluster.on_every_rank(lambda: opened or self._open_shards(verify=False))
             require_one_run(cluster, self.recipe, shards)
             cluster.on_first_rank(lambda: lock.enter_context(self.folder.locked()))
-            checkpoint = cluster.on_first_rank(lambda: self._newest_checkpoint(claim=True))
+            cluster.on_first_rank(self._require_same_store)
             self.store.require_shared(cluster)
+            checkpoint = self.store.load_newest(cluster, resuming=True)
+            initial = None if checkpoint or self.init is None else load_together(self.init, cluster)
             precision = training_precision(trainer, cluster.device)
             preflight = cluster.on_every_rank(
-                lambda: self._preflight(shards, val_shards, checkpoint, cluster.world_size, precision)
+                lambda: self._preflight(shards, val_shards, checkpoint, initial, cluster.world_size, precision)
             )
+            initial = None  # Freed, as the model may hold copies of its weights.
             if checkpoint is None:  # First weights that are computed from data could differ between hosts.
                 cluster.take_first_ranks(preflight.model.weights.values())
             state = preflight.state
@@ -147,7 +153,7 @@ class Job:
     def _train(
         self,
         preflight: Preflight,
-        checkpoint: Checkpoint | None,
+        checkpoint: LoadedCheckpoint | None,
         cluster: Cluster,
         watchdog: Watchdog,
         callbacks: Sequence[Callback],
@@ -168,6 +174,8 @@ class Job:
         )
         if (traced := self.recipe.trainer.profile_step) and cluster.rank == 0:
             callbacks = [*callbacks, Tracer(state, traced, self.folder.path)]
+        if checkpoint and not checkpoint.is_within_stage(state):
+            checkpoint.moments.clear()
         keep_freed_memory(cluster.device)
         try:
             while True:
@@ -180,7 +188,7 @@ class Job:
                 if run.stopped or state.step == state.total_steps:
                     break
                 # The next stage starts from the checkpoint, exactly as a job restarted at this point would.
-                checkpoint = cluster.on_first_rank(lambda: Checkpoint.open(self.store.location_of(state.step)))
+                checkpoint = LoadedCheckpoint.read(self.store.location_of(state.step), cluster)
                 model = checkpoint.model()
         except BaseException:
             tracker.close(failed=True)
@@ -207,27 +215,27 @@ class Job:
                 opened.require_whole()
         return shards, val_shards
 
-    def _newest_checkpoint(self, claim: bool) -> Checkpoint | None:
+    def _require_same_store(self) -> None:
+        """Refuse to start afresh in an empty store while the run has checkpoints in another."""
         store, config = self.store, self.folder.read_config()
-        checkpoint = store.newest_whole(set_damaged_aside=claim)
-        if checkpoint is None and config and (earlier := config["run"]["checkpoints"]) != store.location:
+        if config and (earlier := config["run"]["checkpoints"]) != store.location and not store.steps():
             moved_with_run = not config["checkpoint"]["folder"] and not self.recipe.checkpoint.folder
             if not moved_with_run and CheckpointStore(earlier).steps():
                 raise UserError(f"this run keeps its checkpoints in {earlier}; add --checkpoint.folder {earlier}")
-        return checkpoint
 
     def _preflight(
         self,
         shards: ShardSet,
         val_shards: ShardSet | None,
         checkpoint: Checkpoint | None,
+        initial: SavedModel | None,
         world_size: int,
         precision: Precision,
     ) -> Preflight:
         recipe = self.recipe
         if checkpoint is None:
             state = LoopState(recipe.stage_steps())
-            model = first_model(recipe, shards, self.init)
+            model = new_model(recipe, shards) if initial is None else initialised_model(initial, recipe, shards)
         else:
             state = continued_state(checkpoint, recipe, shards, self.allow_changes, self.extend)
             model = self._continued_model(checkpoint, shards)

@@ -15,7 +15,7 @@ from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
 from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import seeded
-from pipeline.exporting import Location, find_model
+from pipeline.exporting import Location, find_model, find_spec
 from pipeline.layers.pretrained import TextWeights
 from pipeline.models.added.objectives import HEADS
 from pipeline.models.base import TRAINING_ONLY_KEYS
@@ -39,7 +39,7 @@ def recipe_for(
 
     def inherited() -> dict[str, Any]:
         try:
-            spec = find_model(init).spec().to_dict() if init else {}
+            spec = find_spec(init).to_dict() if init else {}
         except UserError:
             if not (out and (config := RunFolder(Path(out).expanduser()).read_config())):
                 raise

@@ -18,13 +18,11 @@ from pipeline.devices import Readout, peak_flops
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.checkpoint_format import read_tensors
 from pipeline.training.checkpoint_store import Checkpoint
 from pipeline.training.checkpoint_writer import CheckpointWriter
 from pipeline.training.cluster import Cluster
 from pipeline.training.meter import Meter
 from pipeline.training.module import PretrainingModule
-from pipeline.training.optimizer import MOMENTS
 from pipeline.training.reporting import Reporter
 from pipeline.training.skips import RecentSkips
 from pipeline.training.state import LoopState, TrainingError
@@ -64,7 +62,7 @@ class Supervisor(Callback):
     def __init__(self, run: Run, stage: str, resumed: Checkpoint | None) -> None:
         """`resumed` is a checkpoint from within this stage, whose optimiser state goes on."""
         self._run, self._stage = run, stage
-        self._moments = read_tensors(resumed.location, MOMENTS) if resumed else {}
+        self._moments = resumed.take_moments() if resumed else {}
         self._scaler = resumed.fields["loss_scaler"] if resumed else {}
         self._keys: list[str] = []
         self._skips: list[Skip] = []
