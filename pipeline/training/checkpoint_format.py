@@ -4,6 +4,7 @@ import io
 import pickle
 import warnings
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,8 +67,11 @@ class _Reader(FsspecReader):
 
 
 def write_tensors(location: str, tensors: dict[str, Tensor], group: Any) -> None:
-    """Every rank of `group` writes its own tensors and shards. If any of them fails, all raise OSError."""
-    writer = FsspecWriter(location, sync_files=False) if storage.is_remote(location) else dcp.FileSystemWriter(location)
+    """Every rank of `group` writes its own CPU tensors and shards. If any of them fails, all raise OSError."""
+    writer_class = partial(FsspecWriter, sync_files=False) if storage.is_remote(location) else dcp.FileSystemWriter
+    # To copy ahead, even CPU tensors, the library waits on the default stream of this thread's GPU. In a new thread
+    # that is GPU 0, where every rank would make a context, and the wait would spoil a graph that is being captured.
+    writer = writer_class(location, per_thread_copy_ahead=0)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
     except CheckpointException as failure:
@@ -92,14 +96,17 @@ def decode_tensors(
     """As `read_tensors`, from `read(file name, offset, size)`. It is called in the order of names, then offsets."""
     tensors = _empty_tensors(metadata, kinds)
     chunks = [(index, place) for index, place in metadata.storage_data.items() if index.fqn in tensors]
+    failure = None
     for index, place in sorted(chunks, key=lambda chunk: (chunk[1].relative_path, chunk[1].offset)):
         content = io.BytesIO(read(place.relative_path, place.offset, place.length))
         try:
             chunk = torch.load(content, "cpu", weights_only=True)
+            spans = tuple(slice(start, start + size) for start, size in zip(index.offset, chunk.shape, strict=True))
+            tensors[index.fqn][spans] = chunk
         except (pickle.UnpicklingError, RuntimeError) as error:
-            raise UserError(f"cannot read the tensors of {location}: {error}") from None
-        spans = tuple(slice(start, start + size) for start, size in zip(index.offset, chunk.shape, strict=True))
-        tensors[index.fqn][spans] = chunk
+            failure = failure or error  # `read` may be a collective, which the other ranks go on calling.
+    if failure:
+        raise UserError(f"cannot read the tensors of {location}: {failure}")
     return tensors
 
 

@@ -154,7 +154,7 @@ class LoadedCheckpoint(Checkpoint):
             moments = {key: value for key, value in tensors.items() if key.partition("/")[0] in MOMENTS}
             return cls(location, fields, _weights_among(tensors), moments, tokenizer.decode())
 
-        return cluster.on_every_rank(decode)  # The ranks decode the same bytes, so they refuse them at the same call.
+        return cluster.on_every_rank(decode)
 
     def model(self) -> SavedModel:
         return SavedModel(self.spec(), self.weights, TextTokenizer(self.tokenizer))

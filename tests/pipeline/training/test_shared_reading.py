@@ -142,6 +142,20 @@ def test_any_number_of_ranks_reads_the_tensors_that_any_strategy_saved(features,
 
 
 @dataclass
+class OutOfMemory:
+    """The last rank cannot decode a tensor, while the others have many rounds of bytes yet to exchange with it."""
+
+    case: Failing
+
+    def __call__(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(spread_files, "BLOCK_BYTES", 10_000)
+            if int(os.environ["RANK"]) == RANKS - 1:
+                patch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+            self.case()
+
+
+@dataclass
 class FailingReads:
     """The last rank's reads of tensor files meet this error of the system's."""
 
@@ -164,7 +178,7 @@ class FailingReads:
 @pytest.mark.slow
 def test_all_ranks_act_on_what_one_finds(features, tmp_path):
     train_toy(features, tmp_path / "saved", SHORT)
-    names = ("whole", "flipped", "cut", "missing", "all", "failing", "unseen")
+    names = ("whole", "flipped", "cut", "missing", "all", "failing", "unseen", "full")
     runs = {name: shutil.copytree(tmp_path / "saved", tmp_path / name) for name in names}
     tensors = {name: folder_of(run, 4) / "__0_0.distcp" for name, run in runs.items()}
     shutil.rmtree(tensors["whole"].parent)
@@ -182,9 +196,11 @@ def test_all_ranks_act_on_what_one_finds(features, tmp_path):
         failing("all", UserError),
         FailingReads(failing("failing", StorageError), errno.EIO),
         FailingReads(failing("unseen", StorageError), errno.ENOENT),
+        OutOfMemory(failing("full", UserError)),
         *(Case(features, runs[name], SHORT) for name in names[:4]),
     )
-    for name, words in {"all": "no checkpoint is whole", "failing": "Input/output", "unseen": "No such file"}.items():
+    causes = {"all": "no checkpoint is whole", "failing": "Input/output", "unseen": "No such file", "full": "memory"}
+    for name, words in causes.items():
         (message,) = {(runs[name] / f"error-{rank}").read_text() for rank in range(RANKS)}
         assert words in message and saved_steps(runs[name]) == [1, 2, 3, 4]
     for name in names[1:4]:
