@@ -11,14 +11,12 @@ import numpy as np
 import torch
 
 from benchmarks.setting import BERT_WORDS, Setting, in_new_process, markdown, medians, tokenizer_of
-from benchmarks.univl_step import ON_A_GPU
 from datamodules.clip_readers import FrameReader, RowGrid
 from datamodules.loading import to_device
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import keep_freed_memory
-from pipeline.measuring.bare_loop import BareLoop, seconds_of
 from pipeline.measuring.drawn_shards import draw_shards
 from pipeline.measuring.memory import peak_bytes
 from pipeline.models.clipbert.reader import SparseReader
@@ -26,6 +24,8 @@ from pipeline.models.registry import ARCHITECTURES, find_architecture
 from pipeline.models.vatt.batch import Patches, VATTBuilder
 from pipeline.models.vatt.tokens import drop_tokens
 from pipeline.saved_model import SavedModel
+from pipeline.training.bare_loop import BareLoop, seconds_of
+from pipeline.training.fast_path import Offer
 from pipeline.training.stage import builder_for, trainable_network
 from pipeline.training.starting import new_model
 from pipeline.video_input import open_reader
@@ -44,7 +44,7 @@ _PASSES = {
     "actbert": ((8, 6), (8, 32)),
 }
 _VOCABULARIES = {"hero": 50265, "victor": 21128}
-_AUTHORS_FEATURES = {
+AUTHORS_FEATURES = {
     "actbert": {"video.feature_width": 2048},
     "decembert": {"video.feature_width": 4096},
     "vlm": {"video.feature_width": 512},
@@ -73,20 +73,21 @@ def measure_model(name: str, setting: Setting, overrides: dict[str, Any] | None 
     device, (size, groups) = setting.device, _PASSES[name][setting.on_gpu]
     keep_freed_memory(device)
     sizes = {"stages.all.group_size": size, "stages.all.global_batch_size": size * groups, "model.text_weights": None}
-    gpu = ON_A_GPU | {"trainer.compile": name in _COMPILED_ON_A_GPU} if setting.on_gpu else {}
-    recipe = load_recipe(f"{name}/paper", sizes | _AUTHORS_FEATURES.get(name, {}) | gpu | (overrides or {}))
+    gpu = {} if name in _COMPILED_ON_A_GPU else {"trainer.compile": False}
+    recipe = load_recipe(f"{name}/paper", sizes | AUTHORS_FEATURES.get(name, {}) | gpu | (overrides or {}))
     stage = list(recipe.stages)[-1]
     with tempfile.TemporaryDirectory() as folder:
         shards = ShardSet(draw_shards(recipe, Path(folder), with_video=False))
-        model = _new_model(recipe, shards, _VOCABULARIES.get(name, BERT_WORDS))
+        model = paper_sized_model(recipe, shards)
         rounds = setting.rounds * (2 if recipe.stages[stage].tasks else 1)
         steps = [_step(recipe, stage, model, shards, number) for number in range(rounds)]
     network = trainable_network(model, recipe, stage).to(device)
     del model
-    loop = BareLoop(network, recipe.stages[stage], recipe.optimizer, setting.precision)
+    path = Offer.of(network, recipe, device, setting.precision).paths[0]
+    loop = BareLoop(network, recipe.stages[stage], recipe.optimizer, setting.precision, path)
     flops = [network.total_work(*step).flops for step in steps]
     steps = [(to_device(batch, device), weights) for batch, weights in steps]
-    for step in steps if setting.on_gpu else [steps[int(np.argmax(flops))]]:
+    for step in 2 * steps if setting.on_gpu else [steps[int(np.argmax(flops))]]:
         loop.step(*step)
     rows, before = [], setting.peak_rate()
     for step, work in zip(steps, flops, strict=True):
@@ -103,10 +104,10 @@ def measure_model(name: str, setting: Setting, overrides: dict[str, Any] | None 
     return medians([row | facts for row in rows], f"{name}_")
 
 
-def _new_model(recipe: Recipe, shards: ShardSet, words: int) -> SavedModel:
+def paper_sized_model(recipe: Recipe, shards: ShardSet) -> SavedModel:
     """Without published CNN weights or fitted visual words: a step costs the same with any."""
     with patch.object(find_architecture(recipe.architecture), "initialise"):
-        return new_model(recipe, shards, tokenizer_of(words))
+        return new_model(recipe, shards, tokenizer_of(_VOCABULARIES.get(recipe.architecture, BERT_WORDS)))
 
 
 def _step(recipe: Recipe, stage: str, model: SavedModel, shards: ShardSet, number: int) -> tuple[Any, dict[str, float]]:

@@ -13,8 +13,8 @@ from lightning.pytorch import Callback
 import pipeline
 from benchmarks.setting import Setting, markdown, medians
 from launch.local import vidlang_command
-from pipeline.measuring.bare_loop import BareLoop, seconds_of
 from pipeline.measuring.drawn_shards import draw_shards
+from pipeline.training.bare_loop import BareLoop, seconds_of
 from pipeline.training.checkpoint_store import CheckpointStore
 
 _ONE_GROUP = {

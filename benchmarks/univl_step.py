@@ -11,17 +11,18 @@ from datamodules.clip_readers import FeatureReader, RowGrid
 from datamodules.loading import to_device
 from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.devices import autocast, keep_freed_memory
-from pipeline.measuring.bare_loop import BareLoop, seconds_of
 from pipeline.models.univl.batch import Bag, UniVLBuilder
 from pipeline.models.univl.network import UniVL
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.compiling import compile_layers
+from pipeline.training.bare_loop import BareLoop, seconds_of
+from pipeline.training.fast_path import Offer
 
 FEATURE_WIDTH = 1024
 PAPER_SLOTS = (48, 64)
 GROUPS = {"fp32": {"encoders": 1, "joint": 2}, "bf16": {"encoders": 2, "joint": 8}}
-"""In a CPU's step, so that ours takes about 5 seconds. A GPU takes the recipe's whole pass."""
-ON_A_GPU = {"model.attention_kernel": "flash", "trainer.compile": True}
+"""In a CPU's step, so that ours takes about 5 seconds."""
+GROUPS_ON_A_GPU = {"encoders": 16, "joint": 30}
+"""A rank's share of a step on 8 GPUs, or half of it where the padded baseline would not fit beside ours."""
 
 
 def narrated_group(
@@ -51,9 +52,8 @@ def measure(setting: Setting) -> dict[str, float]:
     """Median seconds a step, and median speed-ups. The three take turns on the same batches, after a warm-up."""
     keep_freed_memory(setting.device)  # The baseline gains from it too.
     torch.manual_seed(0)
-    recipe = load_recipe("univl/paper", ON_A_GPU if setting.on_gpu else {})
+    recipe = load_recipe("univl/paper")
     ours = UniVL(recipe.model, BERT_WORDS, FEATURE_WIDTH).to(setting.device).train()
-    compile_layers(ours, recipe.trainer)
     # The baseline gets the faster of its two kinds of attention: on a CPU in bf16, SDPA is slow on short sequences.
     attention = "eager" if not setting.on_gpu and setting.precision == "bf16" else "sdpa"
     stock = StockUniVL(recipe.model, BERT_WORDS, FEATURE_WIDTH, attention).to(setting.device).train()
@@ -78,7 +78,8 @@ def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting:
     ours.requires_grad_(False)
     for part in ours.parts_trained_by(settings.weights):
         part.requires_grad_(True)
-    loop = BareLoop(ours, settings, recipe.optimizer, setting.precision)
+    path = Offer.of(ours, recipe, device, setting.precision).paths[0]
+    loop = BareLoop(ours, settings, recipe.optimizer, setting.precision, path)
     stock_adam = torch.optim.AdamW(stock.parameters(), 1e-7, fused=True)
 
     def stock_step(batch: PaddedBatch) -> None:
@@ -89,8 +90,8 @@ def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting:
         stock_adam.step()
         stock_adam.zero_grad()
 
-    count = setting.groups or (settings.groups_per_pass if setting.on_gpu else GROUPS[setting.precision][stage])
-    rng, rows, warming = np.random.default_rng(0), [], 3 if setting.on_gpu else 1
+    count = setting.groups or (GROUPS_ON_A_GPU if setting.on_gpu else GROUPS[setting.precision])[stage]
+    rng, rows, warming = np.random.default_rng(0), [], 10 if setting.on_gpu else 1
     for _ in range(warming + setting.rounds):
         groups = [narrated_group(builder, settings.group_size, BERT_WORDS, FEATURE_WIDTH, rng) for _ in range(count)]
         batch, rate = builder.collate(groups), setting.peak_rate()

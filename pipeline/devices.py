@@ -64,6 +64,11 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """The one that dropout draws from."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     half = DTYPES["bf16" if precision == "fp32" else precision]
     return torch.autocast(device.type, half, enabled=precision != "fp32", cache_enabled=False)

@@ -16,10 +16,10 @@ from launch.demo import demo, demo_shards
 from launch.demo_clips import FPS, SAMPLE_RATE, SECONDS, SIZE, draw, shuffled_scenes, sound
 from pipeline.config.recipe import Recipe
 from pipeline.layers.heads import TiedHead
-from pipeline.measuring.bare_loop import mean_losses
 from pipeline.models.registry import ARCHITECTURES
 from pipeline.models.vlm.network import TokenHead
 from pipeline.saved_model import SavedModel
+from pipeline.training.bare_loop import mean_losses
 from pipeline.training.stage import builder_for
 from pipeline.training.starting import new_model
 from pipeline.video_input import open_reader

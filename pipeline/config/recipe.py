@@ -79,19 +79,13 @@ class Recipe:
         return {name: end - start for name, (start, end) in zip(own, pairwise(ends), strict=True) if end > start}
 
     def plan(self, stage: str, world_size: int = 1) -> BatchPlan:
+        """Where the recipe leaves `groups_per_pass` open, with the one group that any device starts from."""
         settings = self.stages[stage]
+        groups = 1 if settings.groups_per_pass is None else settings.groups_per_pass
         try:
-            plan = BatchPlan(settings.global_batch_size, settings.group_size, settings.groups_per_pass, world_size)
+            return BatchPlan(settings.global_batch_size, settings.group_size, groups, world_size)
         except UserError as error:
             raise UserError(f"in stages.{stage}, {error}") from None
-        if plan.groups < world_size:
-            sizes = [n for n in range(2, plan.global_batch_size // world_size + 1) if plan.global_batch_size % n == 0]
-            smaller = f", or --stages.{stage}.group_size {sizes[-1]} (fewer negatives)" if sizes else ""
-            raise UserError(
-                f"stage {stage} has {plan.groups} groups a step, too few for {world_size} ranks; "
-                f"add --stages.{stage}.global_batch_size {world_size * plan.group_size}{smaller}"
-            )
-        return plan
 
 
 def shipped_recipes() -> list[str]:
@@ -171,6 +165,8 @@ def _inheriting(values: dict[str, Any], model: Mapping[str, Any]) -> dict[str, A
         return values
     if (asked := values.get("architecture", model["architecture"])) != model["architecture"]:
         raise UserError(f"the saved weights are a {model['architecture']} and the recipe is for {asked}")
+    # The kernel suited the device that it trained on, and says nothing about the weights.
+    model = {**model, "model": model["model"] | {"attention_kernel": "auto"}}
     sections = {name: model[name] | require_mapping(values.get(name), name) for name in ("model", "data", "video")}
     return values | sections | {"architecture": model["architecture"]}
 

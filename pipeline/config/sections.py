@@ -87,7 +87,8 @@ class Stage:
     learning_rate: float
     objectives: dict[str, float]
     """Weights. Zero turns an objective off."""
-    groups_per_pass: int = 1
+    groups_per_pass: int | None = None
+    """None is as many as fit on a GPU, and 1 on a CPU."""
     global_negatives: list[str] = field(default_factory=list)
     """Contrastive objectives whose negatives are the whole step's records instead of one group's."""
     learning_rate_scales: dict[str, float] = field(default_factory=dict)
@@ -124,7 +125,15 @@ class Stage:
         shares = np.array(list(tasks.values()))
         # The last key sets this stream apart from those of the records, which are keyed by (seed, position).
         drawn = list(tasks)[np.random.default_rng([seed, step, 0, 1]).choice(len(tasks), p=shares / shares.sum())]
-        return {name: weight for name, weight in self.weights.items() if name in drawn or name not in self.in_tasks}
+        return self._weights_in(drawn)
+
+    @property
+    def each_task(self) -> list[dict[str, float]]:
+        """All that `weights_at` can give."""
+        return [self._weights_in(task) for task in self._tasks()] or [self.weights]
+
+    def _weights_in(self, task: tuple[str, ...]) -> dict[str, float]:
+        return {name: weight for name, weight in self.weights.items() if name in task or name not in self.in_tasks}
 
     def _tasks(self) -> dict[tuple[str, ...], float]:
         """Sorted, so that the draw does not depend on the order of a file's keys."""
@@ -145,8 +154,9 @@ class TrainerConfig:
     shard_size: int | None = None
     """FSDP shards over this many neighbouring ranks and replicates across the rest. None is all ranks."""
     activation_checkpointing: bool = False
-    compile: bool = False
-    cuda_graphs: bool = False
+    compile: bool | None = None
+    """None leaves it to the device, as it does for `cuda_graphs`."""
+    cuda_graphs: bool | None = None
     profile_step: int | None = None
     deterministic: bool = False
     workers: int = 2

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline.layers.flex import flex
 from pipeline.layers.packing import Packing
 
-Kernel = Literal["sdpa", "flash", "flex"]
+Kernel = Literal["auto", "sdpa", "flash", "flex"]
+"""`auto` is flash wherever that serves."""
+Kind = Literal["full", "causal", "custom"]
 
 _SHORT_KEYS = 256
 _NARROWEST_FLEX_HEAD = 16
+_WIDEST_FLASH_HEAD, _FLASH_HEAD_STEP, _FLASH_BLOCK = 256, 8, 128
+_OLDEST_FLASH_GPU = 8
+# Not cuDNN's, which builds a plan for each new shape, and padded batches seldom repeat one.
+_SDPA_ON_A_GPU = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Pattern:
     keys: Packing
     visible: Tensor
     """bool, broadcasting to `(sequences, 1, longest query, longest key)`."""
-    kind: Literal["full", "causal", "custom"]
+    kind: Kind
     pairs: int
     """Query and key pairs among real tokens, for counting FLOPs."""
 
@@ -50,10 +58,25 @@ class Pattern:
         padded = tokens.pad(segments)
         return cls._masked(tokens, padded[:, :, None] == padded[:, None, :], "custom")
 
+    @classmethod
+    def on_device(cls, queries: Packing, keys: Packing, kind: Kind) -> Pattern:
+        """A full or causal pattern that reads no value, and so counts no pairs."""
+        visible = keys.real[:, None, None, :]
+        if kind == "causal":
+            slots = torch.arange(keys.longest, device=visible.device)
+            visible = visible & (slots <= slots[:, None])
+        return cls(queries, keys, visible, kind, 0)
+
+    def part(self, sequences: range) -> Pattern:
+        """For some neighbouring sequences. Its pairs are not counted."""
+        queries = self.queries.part(sequences)
+        keys = queries if self.keys.offsets is self.queries.offsets else self.keys.part(sequences)
+        return Pattern(queries, keys, self.visible[sequences.start : sequences.stop].clone(), self.kind, 0)
+
     def twice(self) -> Pattern:
         """For two versions of the same sequences, one after the other."""
         queries = self.queries.twice()
-        keys = queries if self.keys is self.queries else self.keys.twice()
+        keys = queries if self.keys.offsets is self.queries.offsets else self.keys.twice()
         return Pattern(queries, keys, self.visible.repeat(2, 1, 1, 1), self.kind, 2 * self.pairs)
 
     @classmethod
@@ -62,6 +85,14 @@ class Pattern:
         real_queries = tokens.real[:, :, None]
         # Rows of padding see everything: some kernels give NaN gradients for a row that sees nothing.
         return cls(tokens, tokens, (visible | ~real_queries)[:, None], kind, int((visible & real_queries).sum()))
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The rows whose final states are wanted, with the pattern from them to all tokens."""
+
+    rows: Tensor
+    pattern: Pattern
 
 
 class KeyValueCache:
@@ -103,11 +134,12 @@ def attend(
 
     `bias` is added to the scores and broadcasts to `(sequences, heads, longest query, longest key)`. With a
     `cache`, each sequence holds one new token, which sees itself and all cached ones. SDPA serves the calls that
-    the chosen kernel cannot. Both others need CUDA, and take no dropout, bias or cache. Flash also needs half
-    precision and a full or causal pattern.
+    the chosen kernel cannot. Both others need CUDA, and take no dropout, bias or cache. Flash also needs a full
+    or causal pattern, and what `flash_obstacle` asks.
     """
     if query.is_cuda and not dropout and bias is None and cache is None:
-        if kernel == "flash" and pattern.kind != "custom" and query.dtype != torch.float32:
+        flash = kernel in ("auto", "flash") and pattern.kind != "custom"
+        if flash and not flash_obstacle(query.device, query.dtype, query.shape[-1]):
             return _flash(query, key, value, pattern)
         if kernel == "flex" and query.shape[-1] >= _NARROWEST_FLEX_HEAD:
             return flex(query, key, value, pattern)
@@ -125,8 +157,31 @@ def attend(
     if query.is_cpu and query.dtype == torch.bfloat16 and not dropout and key.shape[2] <= _SHORT_KEYS:
         mixed = _written_out(query, key, value, mask)
     else:
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
+        with sdpa_kernel(_SDPA_ON_A_GPU) if query.is_cuda else nullcontext():
+            mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
     return pattern.queries.unpad(mixed.transpose(1, 2))
+
+
+def flash_obstacle(device: torch.device, dtype: torch.dtype, head_width: int) -> str | None:
+    """Why the flash kernel cannot serve, or None if it can."""
+    if device.type != "cuda" or not _has_flash(device):
+        return "it needs an NVIDIA GPU from Ampere on"
+    if dtype == torch.float32:
+        return "it needs half precision"
+    if head_width % _FLASH_HEAD_STEP or head_width > _WIDEST_FLASH_HEAD:
+        return "it needs heads whose width divides by 8 and is at most 256"
+    return None
+
+
+def attending_parts(network: nn.Module) -> list[Any]:
+    """The modules that have an `attention_kernel` and a `head_width`, those of the network's memory included."""
+    roots = [root for root in (network, getattr(network, "memory", None)) if root is not None]
+    return [module for root in roots for module in root.modules() if hasattr(module, "attention_kernel")]
+
+
+@torch.compiler.assume_constant_result
+def _has_flash(device: torch.device) -> bool:
+    return torch.cuda.get_device_properties(device).major >= _OLDEST_FLASH_GPU
 
 
 def attention_probabilities(query: Tensor, key: Tensor, pattern: Pattern) -> Tensor:
@@ -152,8 +207,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
 
     queries, keys = pattern.queries, pattern.keys
     window = (-1, 0) if pattern.kind == "causal" else (-1, -1)
-    mixed = varlen_attn(
-        query, key, value, queries.offsets, keys.offsets, queries.longest, keys.longest, window_size=window
-    )
+    # Bounds serve as well as the lengths, and spare cuDNN, to which torch may hand the call, a plan for each length.
+    bounds = [(side.longest + _FLASH_BLOCK - 1) // _FLASH_BLOCK * _FLASH_BLOCK for side in (queries, keys)]
+    mixed = varlen_attn(query, key, value, queries.offsets, keys.offsets, bounds[0], bounds[1], window_size=window)
     assert isinstance(mixed, Tensor)
     return mixed

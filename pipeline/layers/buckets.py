@@ -1,37 +1,53 @@
-"""Rounding a batch's sizes up to a few values, as a compiled graph for fixed shapes needs."""
+"""Rounding a batch's sizes up to a few values, as a CUDA graph's fixed shapes need.
+
+A bucket depends on the batch alone, never on earlier ones, so a continued run computes what an unbroken one does.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.layers.attention import Pattern
 from pipeline.layers.packing import Packing
 
-_STEPS_IN_AN_OCTAVE = 16
-_FEWEST_TOKENS, _FEWEST_SEQUENCES, _LENGTH_STEP = 64, 8, 32
+_TOKEN_STEPS_IN_AN_OCTAVE, _SEQUENCE_STEPS_IN_AN_OCTAVE = 16, 4
+_FEWEST_TOKENS, _FEWEST_SEQUENCES, _SHORT, _LENGTH_STEP = 256, 32, 64, 128
 
 
-def bucketed(sequences: Packing) -> Pattern:
-    """Full attention in these sequences and in fillers after them. It reads no value, so it can run on the device."""
-    token_step = _step(sequences.tokens, _FEWEST_TOKENS)
-    longest = _rounded_up(sequences.longest, _LENGTH_STEP)
+class Bucket(NamedTuple):
+    """Room for some sequences and for fillers after them, which take up the tokens that are left."""
+
+    tokens: int
+    sequences: int
+    longest: int
+
+    def fill(self, offsets: Tensor, packing: Packing) -> None:
+        """Write where `packing`'s sequences and the fillers start into `offsets`. It reads no value back."""
+        fillers, spare = self.sequences - packing.sequences, self.tokens - packing.tokens
+        scaled = torch.arange(packing.tokens * fillers, self.tokens * fillers + 1, spare, device=offsets.device)
+        offsets.copy_(torch.cat([packing.offsets[:-1], scaled // fillers]))
+
+    def packing(self, offsets: Tensor) -> Packing:
+        return Packing.on_device(offsets.diff(), self.tokens, self.longest)
+
+
+def buckets_for(packings: Sequence[Packing]) -> tuple[Bucket, ...]:
+    """For packings of equally many sequences, which get equally many fillers."""
+    lengths = [_SHORT if one.longest <= _SHORT else _rounded_up(one.longest, _LENGTH_STEP) for one in packings]
+    steps = [_step(one.tokens, _TOKEN_STEPS_IN_AN_OCTAVE, _FEWEST_TOKENS) for one in packings]
     # Enough fillers to hold the most that rounding can add, and each gets at least one token.
-    least = sequences.sequences + -(-token_step // (longest - 1))
-    fillers = _rounded_up(least, _step(least, _FEWEST_SEQUENCES)) - sequences.sequences
-    tokens = _rounded_up(sequences.tokens + fillers, token_step)
-    numbers = torch.arange(fillers, dtype=torch.int32, device=sequences.real.device)
-    lengths = torch.cat([sequences.lengths, (tokens - sequences.tokens + numbers) // fillers])
-    filled = Packing.on_device(lengths, tokens, longest)
-    return Pattern(filled, filled, filled.real[:, None, None, :], "full", 0)
+    real = packings[0].sequences
+    least = real + max(-(-step // (longest - 1)) for step, longest in zip(steps, lengths, strict=True))
+    sequences = _rounded_up(least, _step(least, _SEQUENCE_STEPS_IN_AN_OCTAVE, _FEWEST_SEQUENCES))
+    return tuple(
+        Bucket(_rounded_up(one.tokens + sequences - real, step), sequences, longest)
+        for one, step, longest in zip(packings, steps, lengths, strict=True)
+    )
 
 
-def with_rows(states: Tensor, rows: int) -> Tensor:
-    """Cut short, or lengthened with zeros."""
-    return states if len(states) == rows else F.pad(states, (0, 0, 0, rows - len(states)))
-
-
-def _step(size: int, least: int) -> int:
-    return max(least, (1 << size.bit_length() - 1) // _STEPS_IN_AN_OCTAVE)
+def _step(size: int, steps_in_an_octave: int, least: int) -> int:
+    return max(least, (1 << size.bit_length() - 1) // steps_in_an_octave)
 
 
 def _rounded_up(size: int, step: int) -> int:

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from pipeline.layers.attention import KeyValueCache, Pattern
 from pipeline.layers.embeddings import Placement
+from pipeline.layers.execution import count_flops
 from pipeline.layers.heads import TiedHead
+from pipeline.layers.stacks import Memory, StackInputs, run_stack
 from pipeline.layers.transformer import (
     Attention,
     FeedForward,
@@ -24,7 +26,7 @@ class DecoderLayer(Layer):
         self.feedforward = FeedForward(config)
 
     def forward(
-        self, states: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern, cache: KeyValueCache | None
+        self, states: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern, cache: KeyValueCache | None = None
     ) -> Tensor:
         states = self.attention(states, states, causal, cache=cache)
         return self.feedforward(self.memory_attention(states, memory, to_memory))
@@ -45,9 +47,12 @@ class Decoder(nn.Module):
         caches: list[KeyValueCache] | None = None,
     ) -> Tensor:
         """Decode flat `(tokens, width)` states. With a cache for each layer, pass one new token a sequence."""
-        for number, layer in enumerate(self.layers):
-            assert isinstance(layer, Layer)
-            states = layer.run(states, causal, memory, to_memory, caches[number] if caches else None)
+        if not caches:
+            (states,) = run_stack(self.layers, StackInputs(states, causal, memory=Memory(memory, to_memory)))
+            count_flops(lambda: self.flops(causal, to_memory), states)
+            return states
+        for layer, cache in zip(self.layers, caches, strict=True):
+            states = layer(states, causal, memory, to_memory, cache)
         return states
 
     def flops(self, causal: Pattern, to_memory: Pattern) -> int:

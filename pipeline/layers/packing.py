@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ class Packing:
     """`(tokens,)`: each token's place in the flattened `real`."""
     real: Tensor
     """bool `(sequences, longest)`: true at tokens."""
+    host_offsets: np.ndarray | None = None
+    """The offsets where they can be read without waiting. None if they were worked out on a GPU."""
 
     @classmethod
     def of(cls, lengths: Sequence[int] | np.ndarray) -> Packing:
@@ -33,7 +35,7 @@ class Packing:
         real = np.arange(lengths.max()) < lengths[:, None]
         sequence, position = (np.ascontiguousarray(axis) for axis in real.nonzero())
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        return cls(*map(torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)))
+        return cls(*map(torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)), offsets)
 
     @classmethod
     def on_device(cls, lengths: Tensor, tokens: int, longest: int) -> Packing:
@@ -42,7 +44,8 @@ class Packing:
         sequence = torch.repeat_interleave(lengths.long(), output_size=tokens)
         position = torch.arange(tokens, device=lengths.device) - offsets.index_select(0, sequence)
         real = torch.arange(longest, device=lengths.device) < lengths[:, None]
-        return cls(offsets, sequence, position, sequence * longest + position, real)
+        known = offsets.numpy() if offsets.is_cpu else None
+        return cls(offsets, sequence, position, sequence * longest + position, real, known)
 
     @property
     def sequences(self) -> int:
@@ -60,23 +63,45 @@ class Packing:
     def lengths(self) -> Tensor:
         return self.offsets.diff()
 
+    @property
+    def _is_dense(self) -> bool:
+        """A compiled layer does not ask, or it would be compiled again for the batch whose answer differs."""
+        return not torch.compiler.is_compiling() and self.tokens == self.real.numel()
+
     def one_longer(self) -> Packing:
         """With one more token at the end of each sequence."""
         return Packing.on_device(self.lengths + 1, self.tokens + self.sequences, self.longest + 1)
 
     def twice(self) -> Packing:
         """These sequences and then the same again."""
-        return Packing.on_device(self.lengths.repeat(2), 2 * self.tokens, self.longest)
+        both = Packing.on_device(self.lengths.repeat(2), 2 * self.tokens, self.longest)
+        known = self.host_offsets
+        return both if known is None else replace(both, host_offsets=np.append(known, known[1:] + self.tokens))
+
+    def rows_of(self, sequences: range) -> slice:
+        assert self.host_offsets is not None
+        return slice(int(self.host_offsets[sequences.start]), int(self.host_offsets[sequences.stop]))
+
+    def part(self, sequences: range) -> Packing:
+        """Some neighbouring sequences, with the `longest` of them all."""
+        rows, first = self.rows_of(sequences), sequences.start
+        return Packing(
+            self.offsets[first : sequences.stop + 1] - rows.start,
+            self.sequence[rows] - first,
+            self.position[rows].clone(),  # Not views, whose offsets a compiled layer would be specialised to.
+            self.slots[rows] - first * self.longest,
+            self.real[first : sequences.stop].clone(),
+        )
 
     def pad(self, flat: Tensor) -> Tensor:
         """`(tokens, ...)` to `(sequences, longest, ...)`, with zeros after each sequence."""
-        if self.tokens != self.real.numel():
+        if not self._is_dense:
             flat = flat.new_zeros(self.real.numel(), *flat.shape[1:]).index_copy_(0, self.slots, flat)
         return flat.unflatten(0, self.real.shape)
 
     def unpad(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)
-        return flat if self.tokens == self.real.numel() else flat.index_select(0, self.slots)
+        return flat if self._is_dense else flat.index_select(0, self.slots)
 
     def mean(self, states: Tensor, skip_first: bool = False) -> Tensor:
         """fp32 `(sequences, width)`: the mean state of each sequence."""

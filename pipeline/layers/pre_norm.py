@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.attention import Pattern
+from pipeline.layers.execution import count_flops
 from pipeline.layers.joining import Joint
+from pipeline.layers.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import (
     Attention,
     FeedForward,
@@ -28,12 +30,14 @@ class PreNormLayer(Layer):
         self.attention = Attention(config)
         self.feedforward = FeedForward(config)
 
-    def forward(self, states: Tensor, pattern: Pattern, keep: Subset | None, bias: Tensor | None) -> Tensor:
+    def forward(
+        self, states: Tensor, pattern: Pattern, keep: Subset | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         attention, feedforward = self.attention, self.feedforward
         queries = keys = attention.norm(states)
         if keep is not None:
             states, queries, pattern = states.index_select(0, keep.rows), keys.index_select(0, keep.rows), keep.pattern
-        states = states + attention.branch(attention.query(queries), attention.key_value(keys), pattern, bias=bias)
+        states = states + attention.branch(*attention.project(queries, keys), pattern, bias=bias)
         return states + feedforward.branch(feedforward.norm(states))
 
 
@@ -71,13 +75,17 @@ class PreNormEncoder(nn.Module):
     def forward(self, parts: Tensor, joint: Joint) -> Tensor:
         """`(sequences, width)`: the final state of each first token, the only one that the last layer computes."""
         states = parts.index_select(0, joint.rows)
-        bias = None if self.relative_bias is None else self.relative_bias(joint.pattern.keys.longest)
-        for number, layer in enumerate(self.layers, 1):
-            assert isinstance(layer, Layer)
-            if number < len(self.layers):
-                states = layer.run(states, joint.pattern, None, bias)
-            else:
-                states = layer.run(states, joint.pattern, joint.firsts, None if bias is None else bias[:, :, :1])
+        if self.relative_bias is None:
+            (states,) = run_stack(self.layers, StackInputs(states, joint.pattern, keep=joint.firsts))
+        else:
+            bias = self.relative_bias(joint.pattern.keys.longest)
+            for number, layer in enumerate(self.layers, 1):
+                assert isinstance(layer, Layer)
+                if number < len(self.layers):
+                    states = layer.run(states, joint.pattern, None, bias)
+                else:
+                    states = layer.run(states, joint.pattern, joint.firsts, bias[:, :, :1])
+        count_flops(lambda: self.flops(joint), states)
         return self.norm(states)
 
     def flops(self, joint: Joint) -> int:

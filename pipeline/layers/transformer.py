@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from datamodules.errors import UserError
-from pipeline.layers.attention import Kernel, KeyValueCache, Pattern, attend
-from pipeline.layers.buckets import bucketed, with_rows
+from pipeline.layers.attention import Kernel, KeyValueCache, Pattern, Subset, attend
 from pipeline.layers.dropout import Dropout, dropout
+from pipeline.layers.execution import count_flops
+from pipeline.layers.stacks import Layer, StackInputs, run_stack
 
 BERT_STD = 0.02
 
@@ -28,7 +26,7 @@ class TransformerConfig:
     dropout: float = 0.1
     """Zero turns off all dropout, attention's included."""
     attention_dropout: float = 0.0
-    attention_kernel: Kernel = "sdpa"
+    attention_kernel: Kernel = "auto"
 
     def __post_init__(self) -> None:
         if min(self.width, self.heads, self.feedforward_width) < 1 or self.width % self.heads:
@@ -44,20 +42,13 @@ class LayerNorm(nn.LayerNorm):
         return F.layer_norm(input.float(), self.normalized_shape, self.weight.float(), self.bias.float(), self.eps)
 
 
-@dataclass(frozen=True)
-class Subset:
-    """The rows whose final states are wanted, with the pattern from them to all tokens."""
-
-    rows: Tensor
-    pattern: Pattern
-
-
 class Attention(nn.Module):
     """An attention sub-layer with its residual and norm."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
+        self.attention_kernel, self.head_width = config.attention_kernel, config.width // config.heads
         self.query = nn.Linear(config.width, config.width)
         self.key_value = nn.Linear(config.width, 2 * config.width)
         self.output = nn.Linear(config.width, config.width)
@@ -73,12 +64,21 @@ class Attention(nn.Module):
         cache: KeyValueCache | None = None,
     ) -> Tensor:
         """`states` attend to `memory`. Given rows, the sequences are those rows, and each row is projected once."""
-        query, key_value = self.query(states), self.key_value(memory)
+        query, key_value = self.project(states, memory)
         if query_rows is not None:
             query, states = query.index_select(0, query_rows), states.index_select(0, query_rows)
         if key_rows is not None:
             key_value = key_value.index_select(0, key_rows)
         return self.norm(states + self.branch(query, key_value, pattern, cache))
+
+    def project(self, states: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Queries, and keys with values. Compiled for a GPU, joining the weights is part of casting them, and free."""
+        if states is memory and states.is_cuda and torch.compiler.is_compiling():
+            weight = torch.cat([self.query.weight, self.key_value.weight])
+            joined = F.linear(states, weight, torch.cat([self.query.bias, self.key_value.bias]))
+            query, key_value = joined.split([self.config.width, 2 * self.config.width], 1)
+            return query, key_value
+        return self.query(states), self.key_value(memory)
 
     def branch(
         self,
@@ -99,7 +99,7 @@ class Attention(nn.Module):
             dropout=config.attention_dropout if self.training and config.dropout else 0.0,
             bias=bias,
             cache=cache,
-            kernel=config.attention_kernel,
+            kernel=self.attention_kernel,
         )
         return dropout(self.output(mixed.flatten(1)), config.dropout, self.training)
 
@@ -119,37 +119,22 @@ class FeedForward(nn.Module):
         return self.dropout(self.contract(F.gelu(self.expand(states))))
 
 
-class Layer(nn.Module):
-    """The unit that is compiled, recomputed in the backward pass, and sharded."""
-
-    recompute = False
-
-    def run(self, *inputs: Any) -> Any:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self, *inputs, use_reentrant=False)
-        return self(*inputs)
-
-
 class EncoderLayer(Layer):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.attention = Attention(config)
         self.feedforward = FeedForward(config)
 
-    def forward(self, states: Tensor, pattern: Pattern, rows: Tensor | None, keep: Subset | None) -> Tensor:
+    def forward(
+        self, states: Tensor, pattern: Pattern, rows: Tensor | None = None, keep: Subset | None = None
+    ) -> Tensor:
         if keep is None:
             return self.feedforward(self.attention(states, states, pattern, rows, rows))
         kept = states.index_select(0, keep.rows if rows is None else rows.index_select(0, keep.rows))
         return self.feedforward(self.attention(kept, states, keep.pattern, None, rows))
 
-    def on_all_tokens(self, states: Tensor, pattern: Pattern) -> Tensor:
-        return self.feedforward(self.attention(states, states, pattern))
-
 
 class Encoder(nn.Module):
-    in_buckets: Callable[[Any, Tensor, Pattern], Tensor] | None = None
-    """`EncoderLayer.on_all_tokens` compiled for fixed shapes. In training, it runs the layers that it can."""
-
     def __init__(self, config: TransformerConfig, layers: int) -> None:
         super().__init__()
         self.config = config
@@ -163,17 +148,9 @@ class Encoder(nn.Module):
         With `rows`, the sequences are made of those rows of `states`, and a row that many sequences share goes
         through the first layer's projections once. With `keep`, the last layer computes and returns only that subset.
         """
-        fixed = self.in_buckets if self.training and pattern.kind == "full" else None
-        bucket, tokens = bucketed(pattern.queries) if fixed else pattern, pattern.queries.tokens
-        for number, layer in enumerate(self.layers, 1):
-            assert isinstance(layer, Layer)
-            subset = keep if number == len(self.layers) else None
-            if fixed and rows is None and subset is None:
-                states = fixed(layer, with_rows(states, bucket.queries.tokens), bucket)
-            else:
-                states = layer.run(with_rows(states, tokens) if rows is None else states, pattern, rows, subset)
-            rows = None
-        return states if keep or not fixed else with_rows(states, tokens)
+        (output,) = run_stack(self.layers, StackInputs(states, pattern, rows, keep))
+        count_flops(lambda: self.flops(pattern, None if rows is None else len(states), keep), output)
+        return output
 
     def flops(self, pattern: Pattern, shared_rows: int | None = None, keep: Subset | None = None) -> int:
         """Forward FLOPs of the matrix products on real tokens."""
@@ -185,6 +162,11 @@ class Encoder(nn.Module):
             total += attention_flops(self.config, seen, seen.queries.tokens if subset else projected, projected)
             total += feedforward_flops(self.config, seen.queries.tokens)
         return total
+
+
+def layer_flops(config: TransformerConfig, pattern: Pattern) -> int:
+    tokens = pattern.queries.tokens
+    return attention_flops(config, pattern, tokens, tokens) + feedforward_flops(config, tokens)
 
 
 def attention_flops(config: TransformerConfig, pattern: Pattern, projected_queries: int, projected_keys: int) -> int:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.layers.execution import by_rows, count_flops
+
 LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
 """A CPU is fastest while they fit its cache, and a GPU when there are few kernels to launch."""
 _TILE = 128
@@ -34,6 +36,12 @@ def word_scores(
         log_partition, own = word_scores(queries, table, bias, labels)
         mean_logit = (queries.float() * table.float().mean(0)).sum(1) + (0 if bias is None else bias.float().mean())
         return WordScores(log_partition, own.lerp(mean_logit, label_smoothing))
+    scores = by_rows(lambda some, own: torch.stack(_scores(some, table, bias, own), 1), queries, labels)
+    count_flops(lambda: 2 * len(queries) * table.numel(), scores)
+    return WordScores(*scores.unbind(1))
+
+
+def _scores(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> WordScores:
     most, device = LOGITS_AT_ONCE.get(queries.device.type, LOGITS_AT_ONCE["cuda"]), queries.device.type
     if len(queries) * len(table) <= most:
         logits = F.linear(queries, table, bias).float()

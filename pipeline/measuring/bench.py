@@ -24,11 +24,14 @@ from pipeline.config.recipe import Recipe
 from pipeline.devices import keep_freed_memory, peak_flops, pick_device
 from pipeline.exporting import Location
 from pipeline.measuring import memory
-from pipeline.measuring.bare_loop import BareLoop, seconds_of
 from pipeline.measuring.drawn_shards import draw_shards
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
-from pipeline.training.stage import builders_by_step, trainable_network, training_precision
+from pipeline.training.bare_loop import BareLoop, seconds_of
+from pipeline.training.choosing import Chooser
+from pipeline.training.cluster import Cluster
+from pipeline.training.fast_path import Offer
+from pipeline.training.stage import builders_by_step, trainable_network, training_precision, trials_for
 from pipeline.training.starting import first_model, recipe_for
 from pipeline.video_input import open_reader, source_of
 
@@ -36,6 +39,8 @@ log = logging.getLogger("vidlang")
 
 _ENDLESS = 10**9
 _MOST_PASSES = 200
+_WARM_PASSES = {"cpu": 1, "cuda": 20}
+"""A GPU captures a graph for each of the common shapes in these."""
 _BATCHES_AHEAD = 2
 """Of each worker, as torch's loader keeps them. They were made before the clock started."""
 
@@ -51,7 +56,7 @@ class StageBench:
     workers_to_keep_up: int
     tokens_per_second: float
     mfu: float | None
-    """None in fine-tuning, whose FLOPs are not counted."""
+    """None if no FLOPs were counted, as for a fine-tuned model that has no layers of ours."""
     step_seconds: float
     peak_memory_bytes: int
     groups_per_pass: int
@@ -116,20 +121,26 @@ class _Rig:
     def measure(self, plan: BatchPlan, seconds: float) -> StageBench:
         recipe, device, settings = self.recipe, self.device, self.recipe.stages[self.stage]
         log.info(f"timing stage {self.stage}")
+        precision, groups = training_precision(recipe.trainer, device), -(-plan.groups // plan.world_size)
+        network = trainable_network(self.model, recipe, self.stage)
+        trials = trials_for(self.model, recipe, self.stage, self.shards, self.reader, device, plan.world_size)
+        # On a CPU, a stage of no steps: `bench` is too short to try compiling unless it is asked to.
+        choice = Chooser(trials, Offer.of(network, recipe, device, precision), Cluster(device)).choose(steps=0)
+        log.info("\n".join([f"{precision} with {choice.path}", *choice.describe()]))
+        plan = replace(plan, groups_per_pass=choice.groups_per_pass)
         loader_rate = self._loader_rate(plan, seconds)
-        precision = training_precision(recipe.trainer, device)
-        network = trainable_network(self.model, recipe, self.stage).to(device)
-        loop = BareLoop(network, settings, recipe.optimizer, precision, recipe.trainer.cuda_graphs)
-        groups = -(-plan.groups // plan.world_size)
         if device.type == "cuda":
-            largest = memory.largest_by_trial(lambda size: loop.step(*self._pass_of(size)), groups)
+            with closing(trials):
+                largest = trials.largest_pass(choice.path, groups)
             torch.cuda.reset_peak_memory_stats(device)
-        else:
+        loop = BareLoop(network.to(device), settings, recipe.optimizer, precision, choice.path)
+        if device.type == "cpu":
             largest = memory.largest_by_estimate(network, lambda size: loop.forward(*self._pass_of(size)), groups)
-        if largest < (asked := -(-groups // plan.passes)):
+        asked = -(-groups // plan.passes)
+        if largest < asked and (device.type == "cpu" or settings.groups_per_pass):
             remedy = f"--stages.{self.stage}.groups_per_pass {largest}"
             remedy = remedy if largest else "--trainer.activation_checkpointing true, or a smaller group_size"
-            raise UserError(f"a pass of {asked} groups does not fit in memory here; use {remedy}")
+            raise UserError(f"a pass of {asked} groups does not fit in memory here with a margin; use {remedy}")
 
         totals = self._run_model(loop, plan, seconds)
         records = groups * plan.group_size
@@ -168,13 +179,15 @@ class _Rig:
         with closing(self._passes(BatchPlan(size * plan.group_size, plan.group_size, size), 0)) as passes:
             for number, (one, weights) in enumerate(islice(passes, _MOST_PASSES)):
                 batch = to_device(one.batch, self.device)
+                loop.execution.flops = 0 if loop.network.task else None
                 spent = seconds_of(self.device, loop.accumulate, batch, weights)
+                counted = loop.execution.flops or 0
                 if plan.passes > 1 and not weights.keys().isdisjoint(loop.stage.global_negatives):
                     spent += seconds_of(self.device, torch.no_grad()(loop.forward), batch, weights)  # Caching.
                 update, work = seconds_of(self.device, loop.update), loop.network.total_work(one.batch, weights)
-                if number:  # The first warms up.
+                if number >= _WARM_PASSES[self.device.type]:
                     for name, value in zip(
-                        totals, (1, len(one.keys), work.tokens, work.flops, spent, update), strict=True
+                        totals, (1, len(one.keys), work.tokens, work.flops or counted, spent, update), strict=True
                     ):
                         totals[name] += value
                 if totals["seconds"] + totals["update"] >= seconds:

@@ -1,6 +1,5 @@
 """How much memory a pass takes, and how large a pass fits."""
 
-import gc
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,21 +22,6 @@ def peak_bytes(device: torch.device) -> int:
 def status_bytes(field: str, process: int | str = "self") -> int:
     """`VmRSS` is resident now, and `VmHWM` at the peak. `getrusage` would count a parent's peak too."""
     return 1024 * int(Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0])
-
-
-def largest_by_trial(attempt: Callable[[int], object], most: int) -> int:
-    """The largest size up to `most` for which `attempt` does not run out of memory, or 0."""
-    fits, fails = 0, most + 1
-    while fails - fits > 1:
-        size = min(most, max(1, 2 * fits)) if fails > most else (fits + fails) // 2
-        try:
-            attempt(size)
-            fits = size
-        except torch.OutOfMemoryError:
-            fails = size
-        gc.collect()  # A failed pass's tensors are held by its traceback.
-        torch.cuda.empty_cache()
-    return fits
 
 
 def largest_by_estimate(network: nn.Module, forward: Callable[[int], object], most: int) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from datamodules.clip_readers import ClipReader
 from pipeline.backbones import Backbone
 from pipeline.config.sections import require_at_least
+from pipeline.layers.execution import by_rows, count_flops
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import BERT_STD, TransformerConfig, initialise_like_bert
 from pipeline.models.added.batch import WithAdded
@@ -131,6 +132,11 @@ class Network(nn.Module, ABC):
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
         """Update `memory`. It is called without gradients and alike on every rank, after each step not skipped."""
 
+    def after_step_if(self, taken: Tensor, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
+        """`taken` is a bool on the device. Reading it waits for the whole step, which an override can avoid."""
+        if taken:
+            self.after_step(remembered, weights)
+
     @property
     def updates_memory(self) -> bool:
         return self.memory is not None and self.task is None and type(self).after_step is not Network.after_step
@@ -150,7 +156,8 @@ class Network(nn.Module, ABC):
         if video.is_floating_point():
             return video.float()
         assert self.backbone is not None
-        return self.backbone(video).float()
+        count_flops(lambda: self.backbone_flops(video))
+        return by_rows(self.backbone, video).float()
 
     def backbone_flops(self, video: Tensor) -> int:
         if self.backbone is None or video.is_floating_point():
@@ -187,7 +194,10 @@ class Network(nn.Module, ABC):
         return losses
 
     def total_work(self, batch: Any, objectives: Collection[str]) -> Work:
-        """With the encoder's passes for added objectives. Their heads are left out, as is all of fine-tuning."""
+        """With the encoder's passes for added objectives. Their heads are left out.
+
+        A task may use the network in any way, so the FLOPs of fine-tuning are counted as they are done, not here.
+        """
         if self.task is not None:
             return Work(len(batch.inputs.video) + len(batch.inputs.pairs.ids), 0)
         if not isinstance(batch, WithAdded):

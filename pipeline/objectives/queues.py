@@ -21,12 +21,15 @@ class Queue(nn.Module):
         self.register_buffer("videos", torch.full((size,), _UNFILLED))
         self.register_buffer("cursor", torch.zeros(1, dtype=torch.int64))
 
-    def push(self, keys: Tensor, videos: Tensor) -> None:
-        size = len(self.keys)
-        keys, videos = keys[-size:], videos[-size:]
-        slots = (self.cursor + torch.arange(len(keys), device=keys.device)) % size
-        self.keys[slots], self.videos[slots] = keys, videos
-        self.cursor.add_(len(keys)).remainder_(size)
+    def push(self, keys: Tensor, videos: Tensor, wanted: Tensor | None = None) -> None:
+        """Only the keys that the bool `wanted` marks. Their number stays on the device, so the host does not wait."""
+        size, wanted = len(self.keys), torch.ones_like(videos, dtype=torch.bool) if wanted is None else wanted
+        places, count = torch.arange(min(len(keys), size), device=keys.device), wanted.sum()
+        newest = (~wanted).byte().argsort(stable=True).index_select(0, (count - size).clamp(min=0) + places)
+        slots, filled = (self.cursor + places) % size, places < count
+        for held, new, changed in ((self.keys, keys, filled[:, None]), (self.videos, videos, filled)):
+            held.index_copy_(0, slots, new.index_select(0, newest).where(changed, held.index_select(0, slots)))
+        self.cursor.add_(count.clamp(max=size)).remainder_(size)
 
 
 def queue_nce(queries: Tensor, positives: Tensor, videos: Tensor, queue: Queue, temperature: float) -> Tensor:

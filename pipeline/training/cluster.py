@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from datamodules.batching import BatchPlan
 from datamodules.errors import UserError, VidlangError
 from pipeline.devices import pick_device
+from pipeline.layers.teams import Team
 
 T = TypeVar("T")
 
@@ -45,8 +47,7 @@ class Cluster:
         device = pick_device(accelerator, local_rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        # Longer than the watchdog's, so that a stuck rank prints its stack before the others give up on it.
-        timeout = timedelta(seconds=timeout_seconds + 60)
+        timeout = _timeout(timeout_seconds)
         if not dist.is_initialized():
             alone: dict[str, Any] = {"store": dist.HashStore()} if world_size == 1 else {}
             backend = "nccl" if device.type == "cuda" else "gloo"
@@ -73,6 +74,14 @@ class Cluster:
             dist.broadcast(copy, 0, self.group)
             tensor.copy_(copy)
 
+    def team_for(self, plan: BatchPlan, timeout_seconds: float) -> Team | None:
+        """None for a rank that has its groups to itself."""
+        if plan.groups >= self.world_size:
+            return None
+        teams = tuple(dict.fromkeys(plan.team_of(rank) for rank in range(self.world_size)))
+        group, own = _team_group(teams, _timeout(timeout_seconds)), plan.team_of(self.rank)
+        return Team(group, self.rank - own.start, len(own)) if len(own) > 1 else None
+
     def on_every_rank(self, function: Callable[[], T]) -> T:
         """Run `function` here. If it meets a user's or storage error on any rank, all ranks raise that error."""
         result: Any = None
@@ -91,6 +100,16 @@ class Cluster:
         """Run `function` on rank 0 and give every rank its result or its error."""
         result: Any = self.on_every_rank(lambda: function() if self.rank == 0 else None)
         return self.gather(result)[0]
+
+
+def _timeout(watchdog_seconds: float) -> timedelta:
+    """Longer than the watchdog's, so that a stuck rank prints its stack before the others give up on it."""
+    return timedelta(seconds=watchdog_seconds + 60)
+
+
+@cache
+def _team_group(teams: tuple[range, ...], timeout: timedelta) -> Any:
+    return dist.new_subgroups_by_enumeration([list(team) for team in teams], timeout)[0]
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import time
 
-from pipeline.models.base import Work
 from pipeline.training.cluster import Cluster
 
 
@@ -11,13 +10,13 @@ class Meter:
         self._cluster, self._peak_flops = cluster, peak_flops
         self._restart()
 
-    def pass_starts(self, records: int, work: Work | None) -> None:
-        """`work` is None for a filler, which is not useful work."""
+    def pass_starts(self) -> None:
         self._waited += time.perf_counter() - self._idle_since
-        if work is not None:
-            self._records += records
-            self._tokens += work.tokens
-            self._flops += work.flops
+
+    def add(self, records: int, tokens: int, flops: int) -> None:
+        self._records += records
+        self._tokens += tokens
+        self._flops += flops
 
     def pass_ends(self) -> None:
         self._idle_since = time.perf_counter()

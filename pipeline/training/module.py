@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,7 +19,8 @@ from datamodules.loading import to_device
 from datamodules.shards.shardset import ShardSet
 from datamodules.training_data import BatchBuilder, ForwardPass
 from pipeline.config.sections import OptimizerConfig, Stage, VideoConfig
-from pipeline.devices import Precision, autocast
+from pipeline.devices import Precision, autocast, generator_of
+from pipeline.layers.execution import Execution
 from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, HEADS
 from pipeline.models.base import Losses, Network
 from pipeline.models.conversion import Conversion
@@ -27,7 +28,6 @@ from pipeline.models.pairs import DualEncoder, JointEncoder
 from pipeline.models.transfer import Transfer
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.compiling import begin_graphed_pass
 from pipeline.training.negatives import gather_pool, with_live_rows
 from pipeline.training.optimizer import Adam, learning_rate_at, parameter_groups
 from pipeline.training.state import LoopState
@@ -46,7 +46,7 @@ class StageSettings:
     plan: BatchPlan
     precision: Precision
     seed: int
-    cuda_graphs: bool = False
+    execution: Execution = field(default_factory=Execution)
 
 
 class PretrainingModule(LightningModule):
@@ -173,6 +173,8 @@ class PretrainingModule(LightningModule):
 
     def training_step(self, batch: ForwardPass[Any], batch_idx: int) -> Tensor:
         plan = self.settings.plan
+        # Counted from here, so that the round that only fills the pools is not taken for useful work.
+        self.settings.execution.flops = 0 if self.network.task else None
         output = self._run(batch.batch, batch.index)
         self._remembered.append(output.remembered or {})
         if self.pooled and plan.passes == 1:
@@ -181,10 +183,10 @@ class PretrainingModule(LightningModule):
         self.step_losses += losses.detach() / (plan.world_size * plan.passes)
         total = torch.stack([weight * loss for weight, loss in zip(self.weights.values(), losses, strict=True)]).sum()
         # The factor is 1, or NaN if the loss is not finite. That reaches every rank's gradient norm, so all skip.
-        return total * (total.detach() * 0 + 1)
+        return self.parallelism.before_backward(total * (total.detach() * 0 + 1))
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad(set_to_none=not self.settings.cuda_graphs)
+        optimizer.zero_grad(set_to_none=not self.parallelism.keeps_gradients)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.parallelism.clip(self.adam)
@@ -194,10 +196,11 @@ class PretrainingModule(LightningModule):
         """Let the network update its memory. Every rank must call it."""
         passes, self._remembered = self._remembered, []
         parallelism = self.parallelism
-        if self.network.updates_memory and parallelism.gradient_norm().isfinite():
+        if self.network.updates_memory:
             plan, rank = self.settings.plan, parallelism.cluster.rank
             remembered = {name: gather_pool([one[name] for one in passes], plan, rank) for name in passes[0]}
-            self.network.after_step(remembered, partial(parallelism.exact_weights, self.network))
+            taken = parallelism.gradient_norm().isfinite().to(parallelism.cluster.device)
+            self.network.after_step_if(taken, remembered, partial(parallelism.exact_weights, self.network))
 
     def _choose_objectives(self, weights: dict[str, float]) -> None:
         self.weights = weights
@@ -212,12 +215,9 @@ class PretrainingModule(LightningModule):
         cluster = self.parallelism.cluster
         keys = [self.settings.seed, self.state.step, cluster.rank, index]
         seed = int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0])
-        generator = torch.cuda.default_generators[cluster.device.index] if cluster.device.type == "cuda" else None
-        (generator or torch.default_generator).manual_seed(seed)
-        if self.settings.cuda_graphs:
-            begin_graphed_pass(self.network)
+        generator_of(cluster.device).manual_seed(seed)
         # Entered here because DeepSpeed's engine turns off an autocast that surrounds it.
-        with autocast(cluster.device, self.settings.precision):
+        with self.settings.execution.active(), autocast(cluster.device, self.settings.precision):
             return self.network(batch, tuple(self.weights))
 
     def _fill_pools(self, outputs: list[Losses]) -> None:
@@ -238,4 +238,5 @@ class PretrainingModule(LightningModule):
             by_group = owner.contrast(name, *(e.unflatten(0, (-1, plan.group_size)) for e in output.embeddings[name]))
         else:
             by_group = output.by_group[name]
-        return by_group.sum() * (0.0 if batch.filler else plan.world_size * plan.passes / plan.groups)
+        share = 0.0 if batch.filler else 1 / len(plan.team_of(rank))
+        return by_group.sum() * (share * plan.world_size * plan.passes / plan.groups)

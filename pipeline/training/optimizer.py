@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from pipeline.config.parsing import require_known
 from pipeline.config.sections import OptimizerConfig, Stage
@@ -70,8 +69,8 @@ class Adam(torch.optim.Optimizer):
 
     def gradient_norm(self) -> Tensor:
         """Of sharded gradients, a sharded tensor."""
-        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        return nn.utils.get_total_norm(gradients, foreach=True)
+        gradients = self._gradients()
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else torch.zeros(())
 
     def clip(self, gradient_norm: Tensor) -> None:
         """Have the kernel clip this step's gradients, or skip the step if they are not finite, with no host sync."""
@@ -81,9 +80,15 @@ class Adam(torch.optim.Optimizer):
             self._divisor = ((norm + 1e-6) / self.config.max_gradient_norm).clamp(min=1)
 
     def moments_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        if not self.state[parameter]:
-            self.state[parameter].update({name: torch.zeros_like(parameter) for name in MOMENTS})
-        return self.state[parameter]
+        if not (moments := self.state[parameter]):
+            moments.update({name: torch.zeros_like(parameter) for name in MOMENTS})
+        return moments
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if set_to_none:
+            super().zero_grad()
+        elif gradients := self._gradients():
+            torch._foreach_zero_(gradients)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -91,28 +96,31 @@ class Adam(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             if parameters := group["params"]:
-                gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-                first, second = ([local_part(self.moments_of(p)[name]) for p in parameters] for name in MOMENTS)
-                steps = torch.full((len(parameters),), float(self._earlier_steps), device=first[0].device)
-                adamw(
-                    [local_part(parameter) for parameter in parameters],
-                    [local_part(gradient) for gradient in gradients],
-                    first,
-                    second,
+                gradients = [torch.zeros_like(p) if (gradient := p.grad) is None else gradient for p in parameters]
+                moments = [self.moments_of(parameter) for parameter in parameters]
+                lists = [parameters, gradients, *([both[name] for both in moments] for name in MOMENTS)]
+                if hasattr(parameters[0], "to_local"):
+                    lists = [[local_part(tensor) for tensor in tensors] for tensors in lists]
+                # The kernel itself. Torch's wrapper keeps a step for each parameter, at milliseconds of host time.
+                step = torch.full((), self._earlier_steps + 1.0, device=lists[0][0].device)
+                torch._fused_adamw_(
+                    *lists,
                     [],
-                    list(steps.unbind()),
-                    fused=True,
-                    grad_scale=self._divisor,
-                    found_inf=self._skip,
-                    amsgrad=False,
+                    [step] * len(parameters),
+                    lr=group["lr"],
                     beta1=self.config.beta1,
                     beta2=self.config.beta2,
-                    lr=group["lr"],
                     weight_decay=group["weight_decay"],
                     eps=self.config.eps,
+                    amsgrad=False,
                     maximize=False,
+                    grad_scale=self._divisor,
+                    found_inf=self._skip,
                 )
         return loss
+
+    def _gradients(self) -> list[Tensor]:
+        return [gradient for group in self.param_groups for p in group["params"] if (gradient := p.grad) is not None]
 
 
 def local_part(tensor: Tensor) -> Tensor:

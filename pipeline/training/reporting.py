@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -28,6 +29,10 @@ class Reporter:
         self._known_skips = known_skips
         self._warned_keys: set[str] = set()
         self._bar: tuple[Progress, TaskID] | None = None
+
+    @property
+    def path(self) -> Path | None:
+        return None if self._folder is None else self._folder.path
 
     @contextmanager
     def progress_bar(self, stage: str, state: LoopState) -> Iterator[None]:

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,12 +28,14 @@ from pipeline.saved_model import SavedModel
 from pipeline.tasks.base import TaskBuilder
 from pipeline.tasks.registry import find_task
 from pipeline.training.checkpoint_store import Checkpoint
+from pipeline.training.choosing import Chooser
 from pipeline.training.cluster import Cluster
-from pipeline.training.compiling import compile_layers
+from pipeline.training.fast_path import Offer
 from pipeline.training.module import StageSettings
 from pipeline.training.optimizer import scale_of
 from pipeline.training.strategies import FullySharded, JoinedEnvironment, OneDevice, Replicated
 from pipeline.training.supervisor import Run, Supervisor
+from pipeline.training.trials import Trials
 
 log = logging.getLogger("vidlang")
 
@@ -60,13 +63,18 @@ def fit_stage(
     """Train from `run.state` to the end of its stage or to a signal. Either way, the last step is being saved."""
     recipe, state, cluster = run.recipe, run.state, run.cluster
     name, steps = state.stage_of(state.step)
-    stage, plan = recipe.stages[name], recipe.plan(name, cluster.world_size)
     precision = training_precision(recipe.trainer, cluster.device)
     architecture = find_architecture(recipe.architecture)
 
     network = trainable_network(model, recipe, name)
+    offer = cluster.on_every_rank(lambda: Offer.of(network, recipe, cluster.device, precision))
+    trials = trials_for(model, recipe, name, shards, reader, cluster.device, cluster.world_size)
+    chooser = Chooser(trials, offer, cluster, run.reporter.path, run.watchdog.feed)
+    choice = chooser.choose(len(steps), starts_stage=state.step == steps.start)
+    plan = replace(recipe.plan(name, cluster.world_size), groups_per_pass=choice.groups_per_pass)
+    execution = replace(choice.path.apply(network), team=cluster.team_for(plan, recipe.trainer.timeout_seconds))
     settings = StageSettings(
-        stage, steps, recipe.optimizer, plan, precision, recipe.trainer.seed, recipe.trainer.cuda_graphs
+        recipe.stages[name], steps, recipe.optimizer, plan, precision, recipe.trainer.seed, execution
     )
     module = architecture(network, settings, state)
     data = VideoTextDataModule(
@@ -90,6 +98,7 @@ def fit_stage(
     strategy = _strategy(recipe, cluster, precision)
     if cluster.rank == 0:
         log.info(f"stage {name} from step {state.step}, {_strategy_name(recipe, cluster)}: {strategy.describe()}")
+        log.info("\n".join([f"{precision} with {choice.path}; passes a step: {plan.passes}", *choice.describe()]))
     trainer = Trainer(
         accelerator=cluster.device.type,
         devices=cluster.local_size,
@@ -112,6 +121,20 @@ def fit_stage(
     with run.reporter.progress_bar(name, state):
         trainer.fit(module, datamodule=data)
     strategy.release()
+
+
+def trials_for(
+    model: SavedModel,
+    recipe: Recipe,
+    stage: str,
+    shards: ShardSet,
+    reader: ClipReader,
+    device: torch.device,
+    ranks: int,
+) -> Trials:
+    spare = partial(trainable_network, model, recipe, stage)
+    builder = partial(builder_for, recipe, recipe.data_in(stage), model, reader)
+    return Trials(recipe, stage, spare, builder, shards, device, training_precision(recipe.trainer, device), ranks)
 
 
 def builder_for(
@@ -172,7 +195,6 @@ def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
     for layer in network.modules():
         if isinstance(layer, Layer):
             layer.recompute = recipe.trainer.activation_checkpointing
-    compile_layers(network, recipe.trainer)
     return network
 
 

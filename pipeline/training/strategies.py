@@ -10,9 +10,11 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from pipeline import devices
-from pipeline.layers.transformer import Layer
+from pipeline.layers.graphs import Recorder
+from pipeline.layers.stacks import Layer
 from pipeline.models.base import Network
 from pipeline.training.checkpoint_format import WEIGHTS
 from pipeline.training.cluster import Cluster
@@ -20,6 +22,8 @@ from pipeline.training.optimizer import MOMENTS, Adam
 from pipeline.weights import named_tensors
 
 _TYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# Fewer launches: a stack's gradients are ready all at once, and without a hook DDP divides each parameter's apart.
+_ON_A_GPU: dict[str, Any] = {"bucket_cap_mb": 100, "ddp_comm_hook": allreduce_hook}
 
 
 class JoinedEnvironment(ClusterEnvironment):
@@ -67,6 +71,14 @@ class Parallelism:
 
     def shard(self, network: Network) -> None:
         """Called before the optimiser is made."""
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether gradients are zeroed in place. Graphs need that, and it spares DDP copying them to its buckets."""
+        return not self.sharded and Recorder.serves(self.cluster.device)
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        return loss
 
     def clip(self, adam: Adam) -> None:
         self._gradient_norm = _whole(adam.gradient_norm())
@@ -151,8 +163,34 @@ class Replicated(Parallelism, DDPStrategy):
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
             broadcast_buffers=False,
+            **(_ON_A_GPU if cluster.device.type == "cuda" else {}),
         )
         self.cluster, self.precision = cluster, precision
+
+    def shard(self, network: Network) -> None:
+        self._trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        """DDP waits for the device to learn whether other ranks used a parameter that this one did not. So all are."""
+        if not self.keeps_gradients:
+            return loss
+        for parameter in self._trained:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return _Reaching.apply(loss, *self._trained)
+
+
+class _Reaching(torch.autograd.Function):
+    """Leads the backward pass to these parameters, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        return *upstream, *[None] * ctx.parameters
 
 
 class FullySharded(Parallelism, ModelParallelStrategy):

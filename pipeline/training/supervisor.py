@@ -79,8 +79,7 @@ class Supervisor(Callback):
         assert isinstance(module, PretrainingModule)
         if not batch.index:
             module.choose_task()
-        work = None if batch.filler else module.network.total_work(batch.batch, module.weights)
-        self._meter.pass_starts(len(batch.keys), work)
+        self._meter.pass_starts()
         self._keys += batch.keys
         self._skips += batch.skips
 
@@ -88,6 +87,9 @@ class Supervisor(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: ForwardPass[Any], _: int
     ) -> None:
         assert isinstance(module, PretrainingModule)
+        if batch.keys:  # A filler has none, nor has a rank that helps with another's group.
+            work = module.network.total_work(batch.batch, module.weights)
+            self._meter.add(len(batch.keys), work.tokens, work.flops or module.settings.execution.flops or 0)
         if batch.index == module.settings.plan.passes - 1:
             self._end_step(module)
             trainer.should_stop = self._run.stopped

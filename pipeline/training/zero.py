@@ -19,6 +19,7 @@ from torch import Tensor
 from datamodules.errors import UserError
 from pipeline import devices
 from pipeline.config.sections import OptimizerConfig, TrainerConfig
+from pipeline.layers.stacks import Layer
 from pipeline.models.base import Network
 from pipeline.training.checkpoint_format import WEIGHTS
 from pipeline.training.cluster import Cluster
@@ -110,6 +111,10 @@ class Zero(Parallelism, DeepSpeedStrategy):
         # frozen. So the exact values are kept here: to set the masters, and to save the frozen tensors unchanged.
         tensors = named_tensors(network)
         self._exact = {name: tensor.detach().clone() for name, tensor in tensors.items() if not name.startswith(MEMORY)}
+        for layer in network.modules():
+            if isinstance(layer, Layer) and "forward" in vars(layer):
+                # A compiled layer is gathered whole, as hooks on its parts would cut its graph to pieces.
+                self._deepspeed.utils.set_z3_leaf_module(layer, True)
 
     def clip(self, adam: Adam) -> None:
         """The engine clips, and skips a step whose norm is not finite."""

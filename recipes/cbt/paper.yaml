@@ -18,7 +18,6 @@ stages:
     steps: 2000000
     global_batch_size: 128
     group_size: 4
-    groups_per_pass: 4
     learning_rate: 0.00001
     learning_rate_scales: {text_encoder: 0}
     warmup: 0

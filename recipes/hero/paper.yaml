@@ -18,7 +18,6 @@ stages:
     steps: 100000
     global_batch_size: 1024
     group_size: 32
-    groups_per_pass: 1
     learning_rate: 0.00003
     warmup: 0.1
     objectives: {mlm: 1, mfm_nce: 1, mfm_regression: 0, fom: 1, hinge: 8, span: 0.01}

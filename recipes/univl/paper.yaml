@@ -18,7 +18,6 @@ stages:
     steps: 31250
     global_batch_size: 1920
     group_size: 15
-    groups_per_pass: 8
     learning_rate: 0.0001
     learning_rate_scales: {text_encoder: 0.1}
     objectives: {mil_nce: 1}
@@ -26,7 +25,6 @@ stages:
     steps: 62500
     global_batch_size: 960
     group_size: 2
-    groups_per_pass: 15
     learning_rate: 0.0001
     objectives: {mil_nce: 1, mlm: 1, mfm_nce: 1, lr: 1, align: 1}
     data: {text_deletion_rate: 0.15}

@@ -25,7 +25,6 @@ stages:
     steps: 500000
     global_batch_size: 2048
     group_size: 8
-    groups_per_pass: 1
     learning_rate: 0.0001
     warmup: 0.01
     decay: cosine

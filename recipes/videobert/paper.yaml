@@ -17,7 +17,6 @@ stages:
     steps: 500000
     global_batch_size: 128
     group_size: 8
-    groups_per_pass: 2
     learning_rate: 0.00001
     learning_rate_scales: {text_encoder.words: 0}
     warmup: 0

@@ -10,9 +10,9 @@ from benchmarks.stock_univl import StockUniVL, pad_groups
 from benchmarks.univl_step import PAPER_SLOTS, builder_for, narrated_group
 from pipeline import load_recipe
 from pipeline.layers.pretrained import translate
-from pipeline.measuring.bare_loop import mean_losses
 from pipeline.models.univl.authors import _keys
 from pipeline.models.univl.network import UniVL
+from pipeline.training.bare_loop import mean_losses
 from pipeline.weights import load_matching
 
 AS_THE_AUTHORS_NAME_THEM = {

@@ -190,4 +190,4 @@ def test_a_dry_run_prints_the_script_for_the_partitions_gpus(features, tmp_path,
     assert {"#SBATCH --nodes=2", "#SBATCH --ntasks-per-node=4", "#SBATCH --gpus-per-node=4"} <= set(script.splitlines())
     assert "--trainer.accelerator=cuda" in script
     assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
-    assert "too few for 8 ranks" in cli(capfd, *arguments, "--nodes", 2, "--stages.all.group_size", 4)[2]
+    assert "split over up to 2 ranks" in cli(capfd, *arguments, "--nodes", 2, "--stages.all.group_size", 4)[2]

@@ -11,8 +11,8 @@ import pipeline
 from datamodules import ShardSet
 from datamodules.errors import UserError
 from pipeline.measuring import memory
-from pipeline.measuring.bare_loop import BareLoop
 from pipeline.measuring.drawn_shards import draw_shards
+from pipeline.training.bare_loop import BareLoop
 from tests.support import TOY, assert_identical_runs, cli, curve, train_toy
 
 QUICK = ["--seconds", "0.05", "--trainer.accelerator", "cpu", "--trainer.workers", "0"]
@@ -50,21 +50,9 @@ def test_drawn_shards_hold_the_streams_that_a_recipe_reads(tmp_path, model, kind
 def test_bench_refuses_what_it_cannot_measure(features, monkeypatch):
     with pytest.raises(UserError, match="above zero"):
         pipeline.bench("univl/tiny", features, seconds=0)
-    with pytest.raises(UserError, match="too few for 64 ranks"):
-        pipeline.bench("univl/tiny", features, ranks=64)
     monkeypatch.setattr(memory, "_host_bytes", lambda: 1)
     with pytest.raises(UserError, match=r"does not fit.*activation_checkpointing"):
         pipeline.bench("univl/tiny", features, TOY, seconds=0.01)
-
-
-@pytest.mark.parametrize(("room", "most"), [(0, 9), (1, 9), (5, 9), (9, 9), (100, 9), (37, 64), (3, 1)])
-def test_trials_find_the_largest_pass_that_fits(room, most):
-    def attempt(size):
-        assert size <= most
-        if size > room:
-            raise torch.OutOfMemoryError
-
-    assert memory.largest_by_trial(attempt, most) == min(room, most)
 
 
 def test_the_estimate_counts_weights_moments_and_what_autograd_keeps(monkeypatch):

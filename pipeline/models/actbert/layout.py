@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.layers.attention import Pattern
@@ -48,11 +47,15 @@ class Tangle:
     @classmethod
     def sized(cls, *sides: tuple[Packing, Tensor, int]) -> Tangle:
         """From each stream's items, the item of each pair, and the number of tokens that those add up to."""
-        paired = [_packing(items.lengths.index_select(0, members), n, items.longest) for items, members, n in sides]
+        paired = [
+            Packing.on_device(items.lengths.index_select(0, members), n, items.longest) for items, members, n in sides
+        ]
         actions, streams = paired[1], []
         for (items, members, _), own in zip(sides, paired, strict=True):
             rows = items.offsets.index_select(0, members.index_select(0, own.sequence)) + own.position
-            keys = _packing(own.lengths + actions.lengths, own.tokens + actions.tokens, own.longest + actions.longest)
+            keys = Packing.on_device(
+                own.lengths + actions.lengths, own.tokens + actions.tokens, own.longest + actions.longest
+            )
             beyond = keys.position - own.lengths.index_select(0, keys.sequence)
             key_rows = torch.where(
                 beyond < 0,
@@ -68,15 +71,7 @@ class Tangle:
 
 
 def one_token_each(sequences: int, device: torch.device) -> Packing:
-    return _packing(torch.ones(sequences, dtype=torch.int32, device=device), sequences, 1)
-
-
-def _packing(lengths: Tensor, tokens: int, longest: int) -> Packing:
-    offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
-    sequence = torch.repeat_interleave(lengths.long(), output_size=tokens)
-    position = torch.arange(tokens, device=lengths.device) - offsets.index_select(0, sequence)
-    real = torch.arange(longest, device=lengths.device) < lengths[:, None]
-    return Packing(offsets, sequence, position, sequence * longest + position, real)
+    return Packing.on_device(torch.ones(sequences, dtype=torch.int32, device=device), sequences, 1)
 
 
 def _full(queries: Packing, keys: Packing) -> Pattern:

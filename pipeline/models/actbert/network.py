@@ -4,7 +4,8 @@ Departures from the paper and from PaddleVideo's implementation are listed in do
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +16,12 @@ from datamodules.loading import to_device
 from pipeline.layers.attention import Pattern
 from pipeline.layers.dropout import Dropout
 from pipeline.layers.embeddings import TextEncoder
+from pipeline.layers.execution import count_flops
 from pipeline.layers.heads import TiedHead, TransformHead
 from pipeline.layers.packing import Packing, pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import (
-    Encoder,
-    Layer,
-    LayerNorm,
-    attention_flops,
-    feedforward_flops,
-)
+from pipeline.layers.stacks import StackInputs, run_stack
+from pipeline.layers.transformer import Encoder, LayerNorm, layer_flops
 from pipeline.models.actbert.batch import WHOLE_FRAME, ActBERTBatch, RegionInputs
 from pipeline.models.actbert.config import PUBLISHED_REGION_CLASSES, PUBLISHED_REGION_FEATURE_WIDTH, ActBERTConfig
 from pipeline.models.actbert.layout import Tangle, one_token_each
@@ -127,10 +124,11 @@ class ActBERT(Network):
             list(self.region_encoder.encoder.layers),
         )
         for number, block in enumerate(self.tangled_blocks):
-            assert isinstance(block, Layer)
+            assert isinstance(block, TangledBlock)
             following = slice(number, None if number == len(self.tangled_blocks) - 1 else number + 1)
             sides = zip(layers, block.run(*states, tangle), tangle.streams, strict=True)
             states = [_run(own[following], side, stream.own) for own, side, stream in sides]
+            count_flops(partial(block.flops, tangle), states[0])
         return States(*states)
 
     def encode(self, batch: ActBERTBatch) -> States:
@@ -213,8 +211,7 @@ class ActBERT(Network):
     def _encoder_flops(self, text: Pattern, tangle: Tangle) -> int:
         config, flops = self.config, 0
         for pattern, layers in ((text, self._text_only_layers), (tangle.text.own, config.tangled_blocks)):
-            tokens = pattern.queries.tokens
-            flops += layers * (attention_flops(config, pattern, tokens, tokens) + feedforward_flops(config, tokens))
+            flops += layers * layer_flops(config, pattern)
         for visual, stream in ((self.action_encoder, tangle.actions), (self.region_encoder, tangle.regions)):
             projection = visual.projection
             flops += visual.encoder.flops(stream.own)
@@ -222,11 +219,10 @@ class ActBERT(Network):
         return flops + sum(block.flops(tangle) for block in self.tangled_blocks if isinstance(block, TangledBlock))
 
 
-def _run(layers: Sequence[nn.Module], states: Tensor, pattern: Pattern) -> Tensor:
-    for layer in layers:
-        assert isinstance(layer, Layer)
-        states = layer.run(states, pattern, None, None)
-    return states
+def _run(layers: Sequence[Any], states: Tensor, pattern: Pattern) -> Tensor:
+    (output,) = run_stack(layers, StackInputs(states, pattern))
+    count_flops(lambda: sum(layer_flops(layer.attention.config, pattern) for layer in layers), output)
+    return output
 
 
 def _tangle_of(pairs: Pairs) -> Tangle:

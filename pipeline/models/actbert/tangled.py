@@ -31,6 +31,7 @@ class TangledBlock(Layer):
         super().__init__()
         self.config = config
         width = config.tangled_width
+        self.attention_kernel, self.head_width = config.attention_kernel, width // config.tangled_heads
         self.text, self.actions = StreamPart(config, width), StreamPart(config, width)
         self.regions = StreamPart(config.region_stream, width)
         self.word_cues = nn.Linear(width, 2 * width)
@@ -66,4 +67,4 @@ class TangledBlock(Layer):
         key, value = key_value.unflatten(1, (2, config.tangled_heads, -1)).unbind(1)
         dropout = config.attention_dropout if self.training and config.dropout else 0.0
         query = query.unflatten(1, (config.tangled_heads, -1))
-        return attend(query, key, value, pattern, dropout=dropout, kernel=config.attention_kernel).flatten(1)
+        return attend(query, key, value, pattern, dropout=dropout, kernel=self.attention_kernel).flatten(1)

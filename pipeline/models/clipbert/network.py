@@ -13,6 +13,7 @@ from datamodules.loading import to_device
 from pipeline.layers.appending import append_rows
 from pipeline.layers.dropout import Dropout
 from pipeline.layers.embeddings import TextEncoder
+from pipeline.layers.execution import by_rows, count_flops
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing, pack
@@ -84,7 +85,8 @@ class ClipBERT(Network):
 
     def features(self, video: Tensor) -> Tensor:
         """`(clips, rows, columns, width)`: the mean of the grids of each clip's frames."""
-        grids = self.cnn(video.flatten(0, 1)).unflatten(0, video.shape[:2]).mean(1)
+        count_flops(lambda: self.backbone_flops(video))
+        grids = by_rows(self.cnn, video.flatten(0, 1)).unflatten(0, video.shape[:2]).mean(1)
         self._grid_cells = grids.shape[1] * grids.shape[2]
         return grids
 

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from datamodules.loading import to_device
 from pipeline.layers.attention import Pattern
 from pipeline.layers.embeddings import Placement, TextEncoder
+from pipeline.layers.execution import count_flops
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.packing import pack
 from pipeline.layers.pretrained import TextWeights
+from pipeline.layers.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm
 from pipeline.models.base import Losses, Network, Work
 from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequences
@@ -44,24 +46,18 @@ class VideoEncoder(nn.Module):
 
 
 class WatchedLayer(Layer):
-    """A BERT layer that also tells how strongly frames and captions attend to each other.
-
-    That is an output of the layer, made from the layer's own queries and keys, so it is recomputed and sharded with it.
-    """
+    """A BERT layer that also gives its queries and keys, from which the loss on its attention is made."""
 
     def __init__(self, config: DeCEMBERTConfig) -> None:
         super().__init__()
         self.attention = Attention(config)
         self.feedforward = FeedForward(config)
 
-    def forward(self, states: Tensor, pattern: Pattern, blocks: AttentionBlocks | None) -> tuple[Tensor, Tensor | None]:
-        attention, heads = self.attention, self.attention.config.heads
-        query, key_value = attention.query(states), attention.key_value(states)
+    def forward(self, states: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:
+        attention = self.attention
+        query, key_value = attention.project(states, states)
         states = self.feedforward(attention.norm(states + attention.branch(query, key_value, pattern)))
-        if blocks is None:
-            return states, None
-        key = key_value.unflatten(1, (2, heads, -1))[:, 0]
-        return states, caption_attention(query.unflatten(1, (heads, -1)), key, blocks)
+        return states, query, key_value[:, : query.shape[1]]
 
 
 class DeCEMBERT(Network):
@@ -83,7 +79,7 @@ class DeCEMBERT(Network):
     def encode(
         self, frame_states: Tensor, sequences: Sequences, blocks: AttentionBlocks | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """The states of the sequences and, given `blocks`, each layer's attention between frames and captions."""
+        """The states of the sequences and, given `blocks`, the layers' attention between frames and captions."""
         text = self.embed_words(sequences.ids, sequences.positions, sequences.types)
         states = torch.cat([frame_states, text]).index_select(0, sequences.joint.rows)
         return self.run_layers(states, sequences.joint.pattern, blocks)
@@ -171,13 +167,17 @@ class DeCEMBERT(Network):
     def run_layers(
         self, states: Tensor, pattern: Pattern, blocks: AttentionBlocks | None
     ) -> tuple[Tensor, list[Tensor]]:
-        attention = []
-        for layer in self.bert.encoder.layers:
-            assert isinstance(layer, Layer)
-            states, strengths = layer.run(states, pattern, blocks)
-            if strengths is not None:
-                attention.append(strengths)
-        return states, attention
+        encoder = self.bert.encoder
+        states, *watched = run_stack(encoder.layers, StackInputs(states, pattern, watch=blocks is not None))
+        count_flops(lambda: encoder.flops(pattern), states)
+        if blocks is None:
+            return states, []
+        # A GPU reads the heads of all layers in one go. A CPU is faster while one layer's fit its cache.
+        parts = len(encoder.layers) if states.is_cpu else 1
+        queries, keys = (side.unflatten(1, (parts, -1, self.config.width // self.config.heads)) for side in watched)
+        return states, [
+            caption_attention(*sides, blocks) for sides in zip(queries.unbind(1), keys.unbind(1), strict=True)
+        ]
 
     def _encoder_flops(self, frames: Pattern, words: int, joint: Pattern) -> int:
         config = self.config

@@ -70,18 +70,23 @@ class VATT(Network):
         return mil_nce(self._in_space_of(objective, videos) / self.config.temperature, candidates, present > 0)
 
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
+        self.after_step_if(remembered["videos"].new_ones((), dtype=torch.bool), remembered, weights)
+
+    def after_step_if(self, taken: Tensor, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
         inputs = remembered["videos"]
         for number, running in enumerate(self._running):
             names = [f"video_head.{number}.{name}" for name in ("weight", "scale", "shift")]
             weight, scale, shift = (tensor for _, tensor in weights(names))
             outputs, statistics = project_and_norm(inputs, weight, scale, shift)
-            running.update(*statistics)
+            running.update(*statistics, taken)
             inputs = outputs.relu()
 
     def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
         text = pattern.queries
         is_word = (text.position > 0) & (text.position < text.lengths[text.sequence] - 1)
-        tokens = Tokens.of_words(ids[is_word], (text.lengths - 2).tolist(), self.config)
+        lengths = text.lengths.cpu().numpy() if text.host_offsets is None else np.diff(text.host_offsets)
+        words = torch.nonzero_static(is_word, size=text.tokens - 2 * text.sequences)[:, 0]
+        tokens = Tokens.of_words(ids.index_select(0, words), (lengths - 2).tolist(), self.config)
         return self._embed_words(to_device(tokens, ids.device))
 
     def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:

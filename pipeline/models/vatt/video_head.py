@@ -23,9 +23,10 @@ class RunningStatistics(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))
 
-    def update(self, mean: Tensor, variance: Tensor) -> None:
-        self.mean.lerp_(mean.flatten(), 1 - _AVERAGE_KEEPS)
-        self.variance.lerp_(variance.flatten(), 1 - _AVERAGE_KEEPS)
+    def update(self, mean: Tensor, variance: Tensor, taken: Tensor) -> None:
+        """Nothing changes unless the bool `taken` is true."""
+        for running, new in ((self.mean, mean), (self.variance, variance)):
+            running.lerp_(new.flatten().where(taken, running), 1 - _AVERAGE_KEEPS)
 
 
 class NormedProjection(nn.Module):

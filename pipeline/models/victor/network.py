@@ -137,16 +137,20 @@ class VICTOR(Network):
         return Losses(losses, {}, keys | {"numbers": numbers, "lengths": clips.lengths})
 
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
+        self.after_step_if(torch.ones((), dtype=torch.bool, device=self.memory.texts.keys.device), remembered, weights)
+
+    def after_step_if(self, taken: Tensor, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
         memory = self.memory
-        keys = dict(memory.encoder.named_parameters("encoder"))
-        for name, weight in weights(keys):
-            keys[name].lerp_(weight, 1 - self.config.momentum)
+        keys: dict[str, Tensor] = dict(memory.encoder.named_parameters("encoder"))
+        moves = torch._foreach_sub([weight for _, weight in weights(keys)], list(keys.values()))
+        torch._foreach_mul_(moves, taken * (1 - self.config.momentum))
+        torch._foreach_add_(list(keys.values()), moves)
         if remembered:
-            numbers, lengths = remembered["numbers"], remembered["lengths"]
-            memory.texts.push(remembered["texts"], numbers)
-            memory.videos.push(remembered["videos"], numbers)
-            real = torch.arange(self.config.frame_slots, device=lengths.device) < lengths[:, None]
-            memory.frames.push(remembered["frames"][real], numbers.repeat_interleave(lengths))
+            numbers, lengths, slots = remembered["numbers"], remembered["lengths"], self.config.frame_slots
+            memory.texts.push(remembered["texts"], numbers, taken.expand(len(numbers)))
+            memory.videos.push(remembered["videos"], numbers, taken.expand(len(numbers)))
+            real = (torch.arange(slots, device=lengths.device) < lengths[:, None]) & taken
+            memory.frames.push(remembered["frames"].flatten(0, 1), numbers.repeat_interleave(slots), real.flatten())
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         return PairStates.of(self.encoder(pairs, features), pairs.joint)

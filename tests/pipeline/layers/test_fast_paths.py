@@ -1,22 +1,16 @@
 """Each faster way of computing something against the plain one."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from datamodules.loading import to_device
 from pipeline.layers import vocabulary
 from pipeline.layers.attention import Pattern, attend
-from pipeline.layers.buckets import bucketed
 from pipeline.layers.dropout import dropout
 from pipeline.layers.flex import BLOCK, block_mask, flex
-from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing
-from pipeline.layers.transformer import Encoder, EncoderLayer, TransformerConfig
 
 KINDS = ["full", "cross", "causal", "prefix", "segments"]
 
@@ -124,39 +118,6 @@ def test_the_flex_kernel_matches_sdpa_with_gradients(kind, dtype):
     sides = sides_for(pattern, device="cuda", dtype=dtype, requires_grad=True)
     results = (with_gradients(attend(*sides, pattern, kernel=kernel), sides) for kernel in ("flex", "sdpa"))
     torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
-
-
-@given(st.lists(st.integers(1, 70), min_size=1, max_size=400))
-def test_a_bucket_is_the_sequences_and_then_fillers_that_fit(lengths):
-    tokens = Packing.of(lengths)
-    filled = bucketed(tokens).queries
-    assert filled.lengths[: len(lengths)].tolist() == lengths
-    assert 1 <= filled.lengths.min() <= filled.lengths.max() <= filled.longest
-    assert filled.lengths.sum() == filled.tokens <= 1.14 * tokens.tokens + 100
-
-
-def test_a_thousand_batches_fall_into_a_few_buckets():
-    rng = np.random.default_rng(0)
-    batches = [Packing.of(rng.normal(22, 8, 360).round().clip(4, 48)) for _ in range(1000)]
-    shapes = {(bucket.queries.tokens, bucket.queries.real.shape) for bucket in map(bucketed, batches)}
-    assert len({batch.tokens for batch in batches}) > 400 and len(shapes) <= 6
-
-
-@pytest.mark.parametrize("keeps", [False, True])
-@pytest.mark.parametrize("joins", [False, True])
-def test_an_encoder_in_buckets_gives_the_same_states_and_gradients(joins, keeps):
-    torch.manual_seed(0)
-    encoder, shapes = Encoder(TransformerConfig(8, 2, 12, dropout=0), 3), []
-    joint, states = Joint.of([3, 5, 1], [2, 2, 4]), torch.randn(17, 8, requires_grad=True)
-
-    def results():
-        output = encoder(states, joint.pattern, joint.rows if joins else None, joint.firsts if keeps else None)
-        return with_gradients(output, [states, *encoder.parameters()])
-
-    expected = results()
-    encoder.in_buckets = lambda *call: shapes.append(len(call[1])) or EncoderLayer.on_all_tokens(*call)
-    torch.testing.assert_close(results(), expected)
-    assert shapes == [64] * (3 - joins - keeps)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -173,14 +173,12 @@ def test_mixed_precision_really_computes_in_half_and_stays_near_fp32(videos, tmp
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("key", ["trainer.compile", "trainer.cuda_graphs"])
-def test_compiled_layers_give_the_eager_curve(features, tmp_path, key):
-    """On a CPU, `cuda_graphs` compiles for buckets and records no graph."""
+def test_compiled_layers_give_the_eager_curve(features, tmp_path):
     from torch._dynamo.utils import counters
 
     short = NO_DROPOUT | {"trainer.steps": 6}
     counters.clear()
-    train_toy(features, tmp_path / "compiled", short | {key: True})
+    train_toy(features, tmp_path / "compiled", short | {"trainer.compile": True})
     assert counters["stats"]["unique_graphs"] > 0
     train_toy(features, tmp_path / "eager", short)
     assert_close_curves(tmp_path / "compiled", tmp_path / "eager", 1e-3)

@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.config.sections import OptimizerConfig, Stage
 from pipeline.devices import Precision, autocast
 from pipeline.models.base import Losses, Network
-from pipeline.training.compiling import begin_graphed_pass
+from pipeline.training.fast_path import FastPath
 from pipeline.training.optimizer import Adam, parameter_groups
 from pipeline.weights import named_tensors
 
@@ -32,20 +32,18 @@ class BareLoop:
         stage: Stage,
         optimizer: OptimizerConfig,
         precision: Precision,
-        cuda_graphs: bool = False,
+        path: FastPath | None = None,
     ) -> None:
         self.network, self.stage, self.precision, self.device = network, stage, precision, network.device
         self._adam = Adam(parameter_groups(network, optimizer, stage), optimizer)
         self._remembered: dict[str, Tensor] = {}
-        self._steps, self._cuda_graphs = 0, cuda_graphs
+        self._steps, self.execution = 0, (path or FastPath()).apply(network)
 
-    def forward(self, batch: Any, weights: Mapping[str, float]) -> Tensor:
-        if self._cuda_graphs:
-            begin_graphed_pass(self.network)
-        with autocast(self.device, self.precision):
+    def forward(self, batch: Any, weights: Mapping[str, float], group_size: int | None = None) -> Tensor:
+        with self.execution.active(), autocast(self.device, self.precision):
             output = self.network(batch, tuple(weights))
         self._remembered = output.remembered or {}
-        losses = mean_losses(self.network, output, self.stage.group_size)
+        losses = mean_losses(self.network, output, group_size or self.stage.group_size)
         return torch.stack([weight * losses[name] for name, weight in weights.items()]).sum()
 
     def accumulate(self, batch: Any, weights: Mapping[str, float]) -> None:
@@ -57,7 +55,7 @@ class BareLoop:
         adam.begin_step(self._steps, self.stage.learning_rate * min(1, (self._steps + 1) / 1000))
         adam.clip(adam.gradient_norm())
         adam.step()
-        adam.zero_grad(set_to_none=not self._cuda_graphs)
+        adam.zero_grad(set_to_none=self.execution.graphs is None)
         if network.updates_memory:
             network.after_step(self._remembered, self._weights)
         self._steps += 1

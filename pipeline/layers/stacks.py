@@ -1,0 +1,110 @@
+"""Running transformer layers one after another. Every model's stacks come through here, to be split or replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pipeline.layers import execution
+from pipeline.layers.attention import Pattern, Subset
+from pipeline.layers.teams import Team
+
+
+class Layer(nn.Module):
+    """The unit that is compiled, recomputed in the backward pass, and sharded."""
+
+    recompute = False
+
+    def run(self, *inputs: Any, **options: Any) -> Any:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self, *inputs, use_reentrant=False, **options)
+        return self(*inputs, **options)
+
+
+class Memory(NamedTuple):
+    """The flat states that a decoder attends to."""
+
+    states: Tensor
+    pattern: Pattern
+
+
+@dataclass(frozen=True)
+class StackInputs:
+    states: Tensor
+    """Flat, `(tokens, width)`."""
+    pattern: Pattern
+    rows: Tensor | None = None
+    """If given, the sequences are made of these rows of `states`. The first layer projects each row only once."""
+    keep: Subset | None = None
+    """If given, the last layer computes and returns only this subset."""
+    memory: Memory | None = None
+    watch: bool = False
+    """Whether to return what the layers give beside their states, which also has a row for each token."""
+
+    def through(self, layer: Any) -> list[Tensor]:
+        """One layer's outputs, its states first."""
+        options = {name: value for name, value in (("rows", self.rows), ("keep", self.keep)) if value is not None}
+        outputs = layer.run(self.states, self.pattern, *self.memory or (), **options)
+        return [outputs] if isinstance(outputs, Tensor) else list(outputs[: None if self.watch else 1])
+
+    def through_all(self, layers: Sequence[Any]) -> list[Tensor]:
+        """The last states and then, if watching, each further output of the layers, joined along its last axis."""
+        states, watched = self.states, []
+        for number, layer in enumerate(layers, 1):
+            rows, keep = self.rows if number == 1 else None, self.keep if number == len(layers) else None
+            states, *others = StackInputs(states, self.pattern, rows, keep, self.memory, self.watch).through(layer)
+            watched.append(others)
+        return [states, *(torch.cat(side, -1) for side in zip(*watched, strict=True))]
+
+    def joined(self) -> StackInputs:
+        return self if self.rows is None else replace(self, states=self.states.index_select(0, self.rows), rows=None)
+
+    def of_sequences(self, share: range) -> StackInputs:
+        tokens, keep, memory = self.pattern.queries.rows_of(share), self.keep, self.memory
+        states = self.states[tokens] if self.rows is None else self.states.index_select(0, self.rows[tokens])
+        if keep is not None:
+            keep = Subset(keep.rows[keep.pattern.queries.rows_of(share)] - tokens.start, keep.pattern.part(share))
+        if memory is not None:
+            memory = Memory(memory.states[memory.pattern.keys.rows_of(share)], memory.pattern.part(share))
+        return StackInputs(states, self.pattern.part(share), None, keep, memory, self.watch)
+
+    @property
+    def can_be_split(self) -> bool:
+        patterns = [self.pattern, *(side.pattern for side in (self.keep, self.memory) if side is not None)]
+        return all(side.host_offsets is not None for pattern in patterns for side in (pattern.queries, pattern.keys))
+
+
+def run_stack(layers: Iterable[nn.Module], inputs: StackInputs) -> list[Tensor]:
+    """What `inputs.through_all(layers)` gives, computed as the current Execution says."""
+    stack, how = list(layers), execution.current()
+    if how.team is not None and inputs.can_be_split:
+        return _split(stack, inputs, how.team)
+    return _on_this_rank(stack, inputs)
+
+
+def _split(layers: list[Any], inputs: StackInputs, team: Team) -> list[Tensor]:
+    offsets = inputs.pattern.queries.host_offsets
+    assert offsets is not None
+    share, results = team.share_of(offsets), (inputs.keep or inputs).pattern.queries
+    # A member without a share still runs a sequence, because sharded layers gather their weights on all ranks at once.
+    outputs, own = _on_this_rank(layers, inputs.of_sequences(share or range(1))), results.rows_of(share)
+    return [team.gather(output[: own.stop - own.start], own.start, results.tokens) for output in outputs]
+
+
+def _on_this_rank(layers: list[Any], inputs: StackInputs) -> list[Tensor]:
+    if (graphs := execution.current().graphs) is None or inputs.pattern.kind == "custom":
+        return inputs.through_all(layers)
+    if inputs.rows is not None and len(inputs.rows) <= len(inputs.states):
+        inputs = inputs.joined()  # No row is shared, so the first layer can be like the rest.
+    # A graph takes the layers whose shapes depend on the sequences alone.
+    first, stop = int(inputs.rows is not None), len(layers) - (inputs.keep is not None)
+    if first >= stop:
+        return inputs.through_all(layers)
+    states = replace(inputs, keep=None).through(layers[0])[0] if first else inputs.states
+    outputs = graphs.run(layers[first:stop], replace(inputs, states=states, rows=None, keep=None))
+    return outputs if inputs.keep is None else replace(inputs, states=outputs[0], rows=None).through(layers[-1])
