@@ -99,11 +99,15 @@ def library() -> Path:
 
 def environment(devices: int = 1, memory_gb: float = 80) -> dict[str, str]:
     """The variables to add to a child process's, so that it sees this many H100s of this many GiB."""
-    others = [path for path in os.environ.get("LD_PRELOAD", "").split(":") if path and Path(path).name != LIBRARY]
     return {
-        "LD_PRELOAD": ":".join([str(library()), *others]),
+        "LD_PRELOAD": _first_in("LD_PRELOAD", library()),
+        "PYTHONPATH": _first_in("PYTHONPATH", HERE / "startup"),
         "TRITON_LIBCUDA_PATH": str(library().parent),
         "CUDA_LANE_DEVICES": str(devices),
         "CUDA_LANE_MEMORY_GB": str(memory_gb),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
     }
+
+
+def _first_in(variable: str, path: Path) -> str:
+    return ":".join(dict.fromkeys(filter(None, [str(path), *os.environ.get(variable, "").split(":")])))

@@ -1,12 +1,19 @@
-// Collectives that talk to nobody: they act as if every rank held this rank's data.
+// Collectives act as if every rank held this rank's data, except that broadcasts from rank 0 really arrive.
+// Rank 0 appends those to a journal in memory and never waits, so it can run with no other rank in existence.
 #include "double.h"
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
 // nccl.h includes these for C++ users, and they need headers that no wheel has.
 #define __CUDA_FP16_H__
 #define __CUDA_BF16_H__
 #define __CUDA_FP8_H__
 #include <nccl.h>
 
-struct ncclComm { int rank, size; };
+#define PATIENCE_SECONDS 300
+
+struct ncclComm { int rank, size, journal; };
 
 // A digest of the collectives so far. Ranks that differ in it would hang or mix up their data on real NCCL.
 _Atomic uint64_t lane_collective_digest;
@@ -69,18 +76,51 @@ ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataTyp
     return collective(__func__, from, to, count, type, comm->size, stream);
 }
 
+static bool receive(ncclComm_t comm, void *bytes, size_t size) {
+    for (int naps = 0; size && naps < PATIENCE_SECONDS * 200;) {
+        ssize_t got = read(comm->journal, bytes, size);
+        if (got > 0) bytes = (char *)bytes + got, size -= got;
+        else usleep(5000), naps++;
+    }
+    return !size;
+}
+
+static ncclResult_t share_first_ranks(void *buffer, size_t size, ncclComm_t comm) {
+    struct { size_t size, known; } header = {size};
+    void *bytes = NULL;
+    bool fine;
+    if (comm->rank == 0) {
+        header.known = (bytes = known_bytes(buffer, size)) ? size : 0;
+        fine = write(comm->journal, &header, sizeof header) > 0 && write(comm->journal, bytes, header.known) >= 0;
+    } else {
+        fine = receive(comm, &header, sizeof header) && header.size == size;
+        if (fine && header.known) fine = receive(comm, bytes = malloc(size), size);
+        write_device(buffer, bytes, size);
+    }
+    free(bytes);
+    return fine ? ncclSuccess : ncclInvalidUsage;
+}
+
 ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                            cudaStream_t stream) {
-    return collective(__func__, from, to, count, type, 1, stream);
+    ncclResult_t result = collective(__func__, from, to, count, type, 1, stream);
+    return result || root ? result : share_first_ranks(to, bytes_of(count, type), comm);
 }
 
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
     return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
+// The id is the path by which the other ranks open the journal.
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+    snprintf(id->internal, sizeof id->internal, "/proc/%d/fd/%d", getpid(), memfd_create("broadcasts", MFD_CLOEXEC));
+    return ncclSuccess;
+}
+
 ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank) {
     *out = malloc(sizeof **out);
-    **out = (struct ncclComm){rank, size};
+    **out = (struct ncclComm){rank, size, open(id.internal, (rank ? O_RDONLY : O_WRONLY) | O_CLOEXEC)};
+    if ((*out)->journal < 0) return ncclSystemError;
     return touch(current_device) || unsafe_during_capture() ? ncclUnhandledCudaError : ncclSuccess;
 }
 
@@ -95,11 +135,12 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t *out
 }
 
 ncclResult_t ncclGetVersion(int *version) { *version = NCCL_VERSION_CODE; return ncclSuccess; }
-ncclResult_t ncclGetUniqueId(ncclUniqueId *id) { *id = (ncclUniqueId){0}; return ncclSuccess; }
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { *size = comm->size; return ncclSuccess; }
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { *rank = comm->rank; return ncclSuccess; }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) { return *error = ncclSuccess; }
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *out, void *scalar, ncclDataType_t type, ncclScalarResidence_t residence,
                                       ncclComm_t comm) { *out = ncclAvg; return ncclSuccess; }
-const char *ncclGetErrorString(ncclResult_t result) { return cudaGetErrorString(cudaPeekAtLastError()); }
+const char *ncclGetErrorString(ncclResult_t result) {
+    return result == ncclInvalidUsage ? "rank 0 made no broadcast of this size" : cudaGetErrorString(cudaPeekAtLastError());
+}
 const char *ncclGetLastError(ncclComm_t comm) { return ""; }
