@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -71,7 +72,8 @@ class SpreadFiles:
     def _read_block(self, number: int, pieces: list[tuple[int, str, int, int]]) -> NDArray[np.uint8]:
         """Also notes in `pieces` the position, file, size and checksum of each range that it reads."""
         start = (number * self._cluster.world_size + self._cluster.rank) * self._block_size
-        block = np.zeros(self._block_size, np.uint8)
+        # Not from malloc, which would keep a freed block while the tensors that replace it take new memory.
+        block = np.frombuffer(mmap.mmap(-1, self._block_size, mmap.MAP_PRIVATE), np.uint8)
         for name, first, last in self._files_between(start, start + self._block_size):
             location = storage.join(self._folder, name)
             try:
