@@ -10,7 +10,6 @@ from torch import nn
 from datamodules.clip_readers import Span
 from datamodules.clips import span_of
 from datamodules.errors import UserError
-from datamodules.loading import to_device
 from datamodules.record import Caption, Item, Record, Segment
 from pipeline.config.task import TaskConfig
 from pipeline.models.base import Losses, Network
@@ -83,9 +82,8 @@ class Captioning(Task):
 
     def write(self, network: Network, seen: Sequence[Seen]) -> list[str]:
         config, tokenizer = self.config, self.transfer.tokenizer
-        inputs = to_device(self.transfer.clips(seen), network.device)
         search = BeamSearch(tokenizer, config.beams, self.spec.data.max_tokens - 2, config.length_penalty)
-        decoding = writer_for(self.transfer).start(network, inputs, config.beams)
+        decoding = writer_for(self.transfer).start(network, self.transfer.clips(seen), config.beams)
         return [tokenizer.decode(words) for words in search.run(decoding, len(seen), network.device)]
 
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:

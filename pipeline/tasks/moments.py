@@ -147,11 +147,12 @@ class _Corpus:
         """The scores of the spans of the query's own video, those of the other leading videos, and whether it leads."""
         leading = cosines >= cosines.topk(min(_VIDEOS_SEARCHED, len(cosines))).values[-1]
         videos = [own, *(video for video in leading.nonzero()[:, 0].tolist() if video != own)]
-        frames, rows = to_device(pack([self._frames[video] for video in videos]), query.device)
-        edges = self._network.span_head(query.expand(len(videos), 1, -1), frames, rows).log_softmax(2).cpu()
+        frames, rows = pack([self._frames[video] for video in videos])
+        timelines = to_device((frames, rows), query.device)
+        edges = self._network.span_head(query.expand(len(videos), 1, -1), *timelines).log_softmax(2).cpu()
         first, last = torch.triu_indices(rows.longest, rows.longest)
         scores = edges[:, 0, first] + edges[:, 1, last] + _VIDEO_WEIGHT * cosines[videos, None]
-        real = last < rows.lengths.cpu()[:, None]
+        real = last < rows.lengths[:, None]
         return scores[0][real[0]], scores[1:][real[1:]], bool(leading[own])
 
 

@@ -68,7 +68,9 @@ class DecoderWriter:
         return self._decoder(network).head(states, labels, label_smoothing)
 
     def start(self, network: Any, inputs: Inputs, beams: int) -> Decoding:
+        """`inputs` are on the CPU."""
         decoder: Any = self._decoder(network)
+        inputs = to_device(inputs, network.device)
         memory, clips = self._memory(network, inputs), inputs.frames.queries.sequences
         layers, alone = decoder.decoder.layers, _alone(clips * beams, network.device)
         # A clip's beams are one sequence of queries, so its memory is projected once and never repeated.
@@ -125,9 +127,10 @@ class CausalWriter:
         return self.transfer.word_losses(network, states, labels, label_smoothing)
 
     def start(self, network: Any, inputs: Inputs, beams: int) -> Decoding:
+        """`inputs` are on the CPU, where the prefix is laid out with no wait for the device."""
         transfer = self.transfer
         layers: Any = transfer.layers(network)
-        joint = to_device(Joint.of(*(part.cpu() for part in transfer.prefix_lengths(inputs))), network.device)
+        inputs, joint = to_device((inputs, Joint.of(*transfer.prefix_lengths(inputs))), network.device)
         prefix, states, caches = joint.pattern.queries, transfer.embed_prefix(network, inputs)[joint.rows], []
         for layer in layers:
             held = prefix.pad(layer.attention.key_value(states)).unflatten(2, (2, network.config.heads, -1)).unbind(2)
