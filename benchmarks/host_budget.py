@@ -27,7 +27,7 @@ from datamodules import training_data
 from pipeline.measuring.drawn_shards import draw_shards
 from pipeline.models.registry import find_architecture
 from tests import cuda_lane
-from tests.cuda_lane.steps import Step, WatchSteps, as_first_of
+from tests.cuda_lane.steps import Step, WatchSteps
 
 RANKS, BUDGETED_FLOPS_A_SECOND = 8, 0.40 * 989e12
 _WARM_STEPS, _TIMED_STEPS, _MOST_STEPS = 5, 20, 200
@@ -90,7 +90,7 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shards = draw_shards(recipe, folder)
-        stack.enter_context(as_first_of(RANKS))
+        cuda_lane.pose_as_first_rank(RANKS)
         stack.enter_context(patch("pipeline.training.job.new_model", paper_sized_model))
         loading = partial(_off_the_clock, training_data.load_in_order, watch, profiler if profile else None)
         stack.enter_context(patch.object(training_data, "load_in_order", loading))

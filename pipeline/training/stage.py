@@ -47,6 +47,7 @@ _NEEDLESS_WARNINGS = (
     "`broadcast_buffers` is deprecated.*",  # Its successor is not in every torch that we support.
     ".*returned a view tensor.*",  # Nothing changes a network's outputs in place.
     ".*`torch.distributed.* is deprecated.*",
+    "barrier..: using the device under current context.*",  # Each rank has set its own.
     ".*`srun` command is available.*",
 )
 
@@ -92,7 +93,7 @@ def fit_stage(
         decode_deadline=recipe.trainer.decode_deadline,
         records_in_flight=recipe.trainer.records_in_flight,
     )
-    resumes = checkpoint is not None and checkpoint.fields["stage"] == name and state.step > steps.start
+    resumes = checkpoint is not None and checkpoint.is_within_stage(state)
     supervisor = Supervisor(run, name, checkpoint if resumes else None)
 
     strategy = _strategy(recipe, cluster, precision)

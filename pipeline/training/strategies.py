@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import devices
 from pipeline.layers.graphs import Recorder
@@ -166,6 +167,14 @@ class Replicated(Parallelism, DDPStrategy):
             **(_ON_A_GPU if cluster.device.type == "cuda" else {}),
         )
         self.cluster, self.precision = cluster, precision
+
+    def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
+        """On the stream that trains, where Lightning would take another.
+
+        DDP starts its reductions from the stream that it was made on. A graph adds to the gradients itself, so autograd
+        would not make that stream wait for it, and a reduction could read gradients that are not finished.
+        """
+        return DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
 
     def shard(self, network: Network) -> None:
         self._trained = [parameter for parameter in network.parameters() if parameter.requires_grad]

@@ -1,18 +1,13 @@
 """What each training step costs the host, seen from inside a lane process."""
 
-import os
 import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
-from unittest.mock import patch
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch._dynamo.utils import counters
 
-from pipeline.training.cluster import Cluster
 from tests.cuda_lane.observing import Counts, counts
 
 
@@ -79,26 +74,3 @@ class WatchSteps(Callback):
 
 def _compilations():
     return counters["frames"]["total"]
-
-
-class _FirstOfMany(Cluster):
-    """The ranks that are not there agree with this one."""
-
-    def gather(self, value):
-        return [value] * self.world_size
-
-    def sum(self, *numbers):
-        return [number * self.world_size for number in numbers]
-
-    def take_first_ranks(self, tensors):
-        pass
-
-
-@contextmanager
-def as_first_of(ranks):
-    """Train as rank 0 of a job on one host, through the real NCCL process group. It cannot save."""
-    torch.cuda.set_device(device := torch.device("cuda", 0))
-    if not dist.is_initialized():
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
-    with patch.object(Cluster, "join", return_value=_FirstOfMany(device, 0, ranks, 0, ranks)), patch.dict(os.environ):
-        yield
