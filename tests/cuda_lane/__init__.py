@@ -18,8 +18,8 @@ the Python stack of each wait. Tests skip with the reason that `unavailable()` g
 - Device memory reads as zeros, except that copies of up to 1 MiB read back until the next kernel. So every
   comparison on the device is False, `isfinite` too, and `nonzero` finds nothing.
 - NCCL's collectives act as if every rank held this rank's data, except that broadcasts from rank 0 really arrive.
-  Compare `collective_digest()` between ranks to find those that would hang. Rank 0 never waits for the others, so
-  one process can pose as the first of many.
+  Compare `collective_digest()` between ranks to find those that would hang. After `pose_as_first_rank(8)`, one
+  process runs as rank 0 of 8.
 - A capture refuses what CUDA refuses. It also refuses pageable copies and work on the default stream, which CUDA may
   accept and then replay wrongly.
 - cuBLAS and cuDNN accept every shape. A call that the double lacks, such as cuFFT's, fails and prints its name.
@@ -28,6 +28,7 @@ the Python stack of each wait. Tests skip with the reason that `unavailable()` g
 
 from tests.cuda_lane.building import environment, unavailable
 from tests.cuda_lane.observing import Call, Counts, collective_digest, counts, trace
+from tests.cuda_lane.posing import pose_as_first_rank
 from tests.cuda_lane.running import LaneError, Outcome, attempt, run
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "collective_digest",
     "counts",
     "environment",
+    "pose_as_first_rank",
     "run",
     "trace",
     "unavailable",
