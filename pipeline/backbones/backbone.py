@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from datamodules.errors import UserError
 from datamodules.shards.manifest import Extractor
+from pipeline.backbones.deterministic import DeterministicGradients
 
 Layout = Literal["image", "video", "stacked", "bytes"]
 """How a network takes a row's frames: one by one and averaged, along a time axis, stacked as channels, or
@@ -58,6 +59,12 @@ class Backbone(nn.Module):
         return super().train(False)
 
     def forward(self, frames: Tensor) -> Tensor:
+        if frames.is_cuda and torch.is_grad_enabled() and torch.are_deterministic_algorithms_enabled():
+            with DeterministicGradients(self.extractor.name):
+                return self._features(frames)
+        return self._features(frames)
+
+    def _features(self, frames: Tensor) -> Tensor:
         if self.layout == "bytes":
             return self.network(frames)
         if frames.device not in self._constants:
