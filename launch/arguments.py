@@ -113,8 +113,13 @@ def _extract(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--batch_frames", type=PositiveInt, help="frames in a batch (512 on a GPU, 16 on a CPU; fewer over 224 pixels)"
     )
-    parser.add_argument("--workers", type=NonNegativeInt, help="decoding processes (1 on a CPU, up to 8 for a GPU)")
+    parser.add_argument(
+        "--workers", type=NonNegativeInt, help="decoding processes for each device (1 on a CPU, up to 8 for a GPU)"
+    )
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+    parser.add_argument(
+        "--devices", type=PositiveInt, help="processes on this host (one for each GPU, or one on a CPU)"
+    )
     _sharing(parser)
 
 

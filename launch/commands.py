@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import UserError
-from launch.sharing import share_of
+from launch.sharing import local_rank_of, share_of, share_of_task
 
 if TYPE_CHECKING:
     from datamodules.feature_files import Features
@@ -78,12 +78,13 @@ def _features(options: Any) -> Features | None:
 
 
 def run_extract(options: Any) -> None:
-    from pipeline.extraction import extract
+    from pipeline.extraction.command import extract
 
     keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames", "workers", "device"]
-    keys += ["verbs", "annotations", "format", "videos", "from_stream", "decode_deadline"]
+    keys += ["verbs", "annotations", "format", "videos", "from_stream", "decode_deadline", "devices"]
     settings: dict[str, Any] = {key: options[key] for key in keys}
-    settings |= share_of(options.rank, options.world_size, os.environ)
+    os.environ.update(local_rank_of(os.environ))
+    settings |= share_of_task(options.rank, options.world_size, os.environ)
     _print_written(extract(options.shards, options.backbone, options.out, **settings), options.out)
 
 

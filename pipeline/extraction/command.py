@@ -1,14 +1,19 @@
 """What `extract` is asked for, checked before any work, and which maker serves it."""
 
+import logging
 import math
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+import torch
 
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder
 from datamodules.media import DEFAULT_DECODER
-from datamodules.parallel import DEFAULT_DEADLINE_SECONDS, require_deadline
+from datamodules.parallel import DEFAULT_DEADLINE_SECONDS, available_cores, require_deadline
 from datamodules.shards.job import Share, WriteReport
 from datamodules.shards.manifest import StreamKind, stream_name_for
 from datamodules.shards.shardset import ShardSet
@@ -19,10 +24,14 @@ from pipeline.backbones.detectors import DETECTORS, build_detector
 from pipeline.devices import pick_device, seeded
 from pipeline.extraction.from_frames import FrameNetwork, FromFrames
 from pipeline.extraction.from_records import CaptionFile, Detections, Verbs
+from pipeline.extraction.processes import can_be_sent, in_processes
 from pipeline.extraction.storing import StreamMaker, store
 from pipeline.streams.choosing import AUTO, TINY
 from pipeline.video_input import warn_if_coarse
 
+log = logging.getLogger("vidlang")
+
+_MOST_WORKERS_A_GPU = 8
 _FRAME_FLAGS = ("rate", "size", "batch_frames")
 _FEATURES: tuple[StreamKind, tuple[str, ...]] = ("features", ("weights", "window", *_FRAME_FLAGS))
 _OTHERS: dict[str, tuple[StreamKind, tuple[str, ...]]] = {
@@ -55,6 +64,7 @@ def extract(
     batch_frames: int | None = None,
     workers: int | None = None,
     device: str = "auto",
+    devices: int | None = None,
     decoder: str = DEFAULT_DECODER,
     decode_deadline: float = DEFAULT_DEADLINE_SECONDS,
     rank: int = 0,
@@ -63,6 +73,7 @@ def extract(
     """Store what `backbone` makes of every video as the stream `stream`. docs/extracting.md describes each option.
 
     The result holds the captions too, so it trains without the videos. Called again after an interruption, it goes on.
+    `devices` processes share this host's shards: by default one for each GPU, or one on a CPU.
     """
     name = backbone if isinstance(backbone, str) else backbone.name
     kind, flags = _OTHERS.get(name, _FEATURES) if isinstance(backbone, str) else _FEATURES
@@ -78,23 +89,93 @@ def extract(
         raise UserError(f"{source.location} names {len(source.folders)} folders; extract from each into its own")
     stream = stream or stream_name_for(name)
     _check_stream_name(stream, kind, source)
-    target = pick_device(device)
+    shard_count = len(share.of([entry.name for _, entry in source.shards]))
+    targets = _targets(device, devices, shard_count, backbone, runs_network="size" in flags)
     make_writable_folder(out)
 
-    maker: StreamMaker
+    make: Callable[[ShardSet, torch.device], StreamMaker]
     if backbone == "verbs":
-        maker = Verbs(source, stream, _path(verbs))
+        make = partial(_from_records, Verbs, (stream, _path(verbs)))
     elif backbone == "caption_file":
-        maker = CaptionFile(source, stream, _path(annotations), format, _path(videos))
+        make = partial(_from_records, CaptionFile, (stream, _path(annotations), format, _path(videos)))
     elif backbone == "detections":
-        maker = Detections(source, stream, from_stream, regions)
+        make = partial(_from_records, Detections, (stream, from_stream, regions))
     else:
-        with seeded(0):  # So that random weights, if asked for, are the same for every split.
-            network = _frame_network(kind, backbone, weights, rate or 1.0, size, window, regions)
-        warn_if_coarse(source, network.extractor)
-        maker = FromFrames(source, stream, network, target, batch_frames, workers, decoder, decode_deadline)
-    maker.settings["regions"] = regions
-    return store(maker, out, share)
+        if workers is None:
+            cores = available_cores() // max(len(targets), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            workers = max(1, min(_MOST_WORKERS_A_GPU, cores)) if targets[0].type == "cuda" else 1
+        build = partial(_frame_network, kind, backbone, weights, rate or 1.0, size, window, regions)
+        make = partial(_from_frames, build, stream, batch_frames, workers, decoder, decode_deadline)
+    work = partial(_store_share, make, regions, out)
+    if len(targets) == 1:
+        return work(source, targets[0], share, None)
+    return in_processes(work, source, out, share, targets)
+
+
+def _store_share(
+    make: Callable[[ShardSet, torch.device], StreamMaker],
+    regions: int | None,
+    out: Path,
+    source: ShardSet,
+    device: torch.device,
+    share: Share,
+    on_record: Callable[[], None] | None,
+) -> WriteReport:
+    # Libraries put their workspaces on the current GPU, which would be the first one for every process.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        maker = make(source, device)
+        maker.settings["regions"] = regions
+        return store(maker, out, share, on_record)
+
+
+def _targets(
+    device: str, devices: int | None, shards: int, backbone: str | OwnBackbone, runs_network: bool
+) -> list[torch.device]:
+    """The device of each process."""
+    if devices is not None and devices < 1:
+        raise UserError(f"--devices is {devices}; it must be above zero")
+    first = pick_device(device)
+    gpus = torch.cuda.device_count() if first.type == "cuda" and runs_network else 0
+    if "LOCAL_RANK" in os.environ:
+        if devices not in (None, 1, started := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            raise UserError(f"--devices is {devices} and the launcher started {started} on this host; make them agree")
+        # A scheduler may show each task only its own GPU.
+        return [torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")]
+    if gpus and (devices or 0) > gpus:
+        raise UserError(f"--devices is {devices} and this host shows {gpus} GPUs; use --devices {gpus}")
+    count = devices or gpus or 1
+    if count > 1 and not can_be_sent(backbone):
+        reason = "other processes cannot import this backbone's `build`; define it at the top of a module"
+        if devices:
+            raise UserError(f"{reason}, or use devices=1")
+        log.warning(f"using one of the {gpus} GPUs, as {reason}")
+        count = 1
+    if count > shards > 0:
+        log.warning(f"a process takes whole shards, and this host has {shards} for its {count} devices")
+    count = max(1, min(count, shards))
+    return [torch.device("cuda", index) if gpus else torch.device("cpu") for index in range(count)]
+
+
+def _from_records(
+    kind: Callable[..., StreamMaker], arguments: tuple[object, ...], source: ShardSet, device: torch.device
+) -> StreamMaker:
+    return kind(source, *arguments)
+
+
+def _from_frames(
+    build: Callable[[], FrameNetwork],
+    stream: str,
+    batch_frames: int | None,
+    workers: int,
+    decoder: str,
+    deadline: float,
+    source: ShardSet,
+    device: torch.device,
+) -> StreamMaker:
+    with seeded(0):  # So that random weights, if asked for, are the same for every split.
+        network = build()
+    warn_if_coarse(source, network.extractor)
+    return FromFrames(source, stream, network, device, batch_frames, workers, decoder, deadline)
 
 
 def _frame_network(

@@ -14,7 +14,7 @@ from datamodules.clip_readers import FrameReader, RowGrid, row_count
 from datamodules.errors import BadSample
 from datamodules.heartbeat import waiting_for_storage
 from datamodules.limits import require_duration, require_size
-from datamodules.parallel import Lost, available_cores, ordered_map
+from datamodules.parallel import Lost, ordered_map
 from datamodules.record import Record
 from datamodules.shards.job import Made
 from datamodules.shards.shardset import ShardSet
@@ -50,7 +50,7 @@ class FromFrames(StreamMaker):
         network: FrameNetwork,
         device: torch.device,
         batch_frames: int | None,
-        workers: int | None,
+        workers: int,
         decoder: str,
         deadline: float,
     ) -> None:
@@ -63,7 +63,7 @@ class FromFrames(StreamMaker):
         self.batch_rows = max(1, batch_frames // extractor.window)
         grid = RowGrid(extractor.rate, self.batch_rows)
         self.reader = FrameReader(grid, extractor.size, extractor.window, decoder=decoder)
-        self.workers = workers if workers is not None else min(8, available_cores()) if on_gpu else 1
+        self.workers = workers
 
     def make(self, shards: list[int]) -> Generator[Made | Problem, None, None]:
         with closing(self._decoded(shards)) as decoded:

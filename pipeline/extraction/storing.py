@@ -4,7 +4,8 @@ import hashlib
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,17 @@ class StreamMaker(ABC):
         return Made(record, members, tuple(dropped), {"has_texts": bool(texts)})
 
 
-def store(maker: StreamMaker, out: Path, share: Share) -> WriteReport:
+def store(maker: StreamMaker, out: Path, share: Share, on_record: Callable[[], None] | None = None) -> WriteReport:
     source, extractor = maker.source, maker.extractor
     entries = [entry for _, entry in source.shards]
     numbers = {entry.name: number for number, entry in enumerate(entries)}
+
+    def make(names: list[str]) -> Generator[Made | Problem, None, None]:
+        with closing(maker.make([numbers[name] for name in names])) as results:
+            for result in results:
+                if on_record:
+                    on_record()
+                yield result
 
     def describe(shards: list[ShardEntry], facts: Facts) -> Manifest:
         if empty := facts["has_texts"][False]:
@@ -52,8 +60,7 @@ def store(maker: StreamMaker, out: Path, share: Share) -> WriteReport:
     made_by = {key: value for key, value in asdict(extractor).items() if key != "class_names"}
     settings = {**made_by, "stream": maker.stream, **maker.settings, "inputs": digest_of([entries, source.video])}
     counts = {entry.name: entry.records for entry in entries}
-    job = ShardJob(out, counts, settings, lambda names: maker.make([numbers[name] for name in names]), describe)
-    return job.run(share, "Extracting")
+    return ShardJob(out, counts, settings, make, describe).run(share, "Extracting")
 
 
 def digest_of(values: Iterable[object]) -> str:

@@ -1,5 +1,6 @@
 """The gradients that stand in for torch's on CUDA in deterministic mode. Their values are checked here, on a CPU."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from datamodules import UserError
 from pipeline.backbones import build_backbone
 from pipeline.backbones.deterministic import DeterministicGradients
+from tests import cuda_lane
 
 LINE, PLANE, VOLUME = (2, 3, 11), (2, 3, 7, 10), (2, 3, 5, 7, 6)
 CALLS = {
@@ -95,3 +97,41 @@ def test_what_cannot_be_mended_is_refused_only_if_it_needs_a_gradient(call):
         call(torch.ones(PLANE))
         with pytest.raises(UserError, match=r"mine uses \w+, whose gradient.*--trainer.deterministic false"):
             call(torch.ones(PLANE, requires_grad=True))
+
+
+def backward_on_lane(name):
+    """The waits for the device in a second backward pass."""
+    backbone = build_backbone(name, "random", size=32).cuda()
+    frames = torch.zeros(2, backbone.extractor.window, 32, 32, 3, dtype=torch.uint8, device="cuda")
+    torch.use_deterministic_algorithms(True)
+    for _ in range(2):
+        before = cuda_lane.counts()
+        with torch.autocast("cuda", torch.bfloat16):
+            features = backbone(frames)
+        features.sum().backward()
+    assert all(parameter.grad is not None for parameter in backbone.parameters())
+    return (cuda_lane.counts() - before).waits
+
+
+def refused_on_lane(mended):
+    torch.use_deterministic_algorithms(True)
+    refused = []
+    for name, (call, shape) in CALLS.items():
+        with DeterministicGradients("mine") if mended else nullcontext():
+            output = call(torch.zeros(shape, device="cuda", requires_grad=True))
+        try:
+            output.sum().backward()
+        except RuntimeError as error:
+            assert "does not have a deterministic implementation" in str(error)
+            refused.append(name)
+    return refused
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(cuda_lane.unavailable()), reason=str(cuda_lane.unavailable()))
+def test_cuda_in_deterministic_mode_refuses_none_of_them_and_never_waits(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # As Lightning sets it.
+    cases = [partial(refused_on_lane, False), partial(refused_on_lane, True)]
+    plain, mended, *waits = cuda_lane.attempt(*cases, *(partial(backward_on_lane, name) for name in ("tiny", "s3d")))
+    assert {"global max", "adaptive mean 2d", "mean 3d over padding"} <= set(plain.value) and mended.value == []
+    assert [outcome.value for outcome in waits] == [0, 0]
