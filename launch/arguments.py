@@ -22,6 +22,8 @@ RECIPE_FLAGS = {
 }
 """Short spellings of recipe keys."""
 
+DOCTOR_REPORT = "vidlang-doctor.json"
+
 _SHARDS = "a folder of tars, a brace pattern, a URL or pipe:COMMAND; or several by weight, as in '3*a::1*b'"
 _VIDEOS = "video files or folders of them, or one folder of shards"
 _RECIPE = "a shipped name such as univl/tiny, or a YAML file"
@@ -177,6 +179,22 @@ def _slurm(parser: ArgumentParser) -> None:
     parser.add_argument("--sbatch", action="append", help="another sbatch option, as --sbatch=--qos=low; may repeat")
 
 
+def _doctor(parser: ArgumentParser) -> None:
+    parser.epilog = "On a cluster, use `vidlang launch slurm doctor --nodes N`, or start it with torchrun."
+    parser.add_argument(
+        "--json", action="store_true", help="print the report as one JSON object, in place of the table"
+    )
+    parser.add_argument("--out", help=f"the file to write the report to ({DOCTOR_REPORT}, or none with --json)")
+    parser.add_argument("--shards", help=f"whose store to time: {_SHARDS}. Without it, generated ones")
+    parser.add_argument(
+        "--checkpoint.folder",
+        help="the folder or URL in which to try a save (a temporary folder, or the report's with several hosts)",
+    )
+    parser.add_argument("--devices", type=PositiveInt, help="ranks on each host (every GPU, or one CPU process)")
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"], help="what the ranks run on")
+    parser.add_argument("--time_limit", type=float, default=285.0, help="seconds for all the checks together")
+
+
 def _compare(parser: ArgumentParser) -> None:
     parser.add_argument("plan", help="a shipped name, tiny or msrvtt, or a YAML file")
     parser.add_argument("--shards", help=f"to train on, in place of the plan's: {_SHARDS}")
@@ -282,7 +300,8 @@ _COMMANDS = {
     "preview": (_preview, "Write an HTML page of samples as a recipe's model gets them"),
     "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
     "train": (_train, "Start a run, or continue it"),
-    "launch": (_launch, "Submit a run to Slurm"),
+    "launch": (_launch, "Submit a run to Slurm, or with `doctor` for its recipe, a check of the allocation"),
+    "doctor": (_doctor, "Check the devices, kernels, collectives, store and checkpoints, and write a report"),
     "bench": (_bench, "Time a recipe's loader and model apart, and find the largest pass that fits"),
     "evaluate": (_evaluate, "Score a run or an export"),
     "compare": (_compare, "Pre-train, fine-tune and score several models under one plan, and write a report"),

@@ -162,9 +162,19 @@ def run_train(options: Any) -> int:
 
 
 def run_launch(options: Any) -> None:
+    from launch.doctor import launch_doctor
     from launch.slurm import launch_command
 
-    launch_command(options)
+    if options.recipe == "doctor":
+        launch_doctor(options)
+    else:
+        launch_command(options)
+
+
+def run_doctor(options: Any) -> int:
+    from launch.doctor import doctor_command
+
+    return doctor_command(options)
 
 
 def run_bench(options: Any) -> None:

@@ -2,7 +2,7 @@
 
 MISTAKE = 2
 GAVE_UP = 3
-"""Storage failed, or too many steps were not finite."""
+"""Storage failed, too many steps were not finite, or a check of `doctor` failed."""
 STOPPED = 75
 """A signal stopped the job after a checkpoint. This is EX_TEMPFAIL: the same command continues the run."""
 INTERRUPTED = 130

@@ -156,7 +156,7 @@ def allocation(options: Any, accelerator: str) -> tuple[int, bool]:
     most = sorted(gpus_by_node, reverse=True)[options.nodes - 1]
     if accelerator == "cpu" or (accelerator == "auto" and not any(gpus_by_node)):
         if accelerator == "auto":
-            log.warning("the partition has no GPUs, so the job will train on CPUs; choose another with --partition")
+            log.warning("the partition has no GPUs, so the job will run on CPUs; choose another with --partition")
         return options.devices or 1, False
     if (options.devices or 1) > most:
         raise UserError(
