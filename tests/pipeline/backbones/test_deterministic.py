@@ -13,6 +13,7 @@ from datamodules import UserError
 from pipeline.backbones import build_backbone
 from pipeline.backbones.deterministic import DeterministicGradients
 from tests import cuda_lane
+from tests.support import train_toy
 
 LINE, PLANE, VOLUME = (2, 3, 11), (2, 3, 7, 10), (2, 3, 5, 7, 6)
 CALLS = {
@@ -135,3 +136,11 @@ def test_cuda_in_deterministic_mode_refuses_none_of_them_and_never_waits(monkeyp
     plain, mended, *waits = cuda_lane.attempt(*cases, *(partial(backward_on_lane, name) for name in ("tiny", "s3d")))
     assert {"global max", "adaptive mean 2d", "mean 3d over padding"} <= set(plain.value) and mended.value == []
     assert [outcome.value for outcome in waits] == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(cuda_lane.unavailable()), reason=str(cuda_lane.unavailable()))
+def test_the_tiny_backbone_trains_on_cuda_in_deterministic_mode(videos, tmp_path):
+    settings = {"accelerator": "cuda", "deterministic": True, "steps": 2, "compile": False, "cuda_graphs": False}
+    overrides = {f"trainer.{key}": value for key, value in settings.items()}
+    assert cuda_lane.run(partial(train_toy, videos, tmp_path, overrides)).finished

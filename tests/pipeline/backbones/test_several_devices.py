@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import sys
 from functools import partial
 
@@ -14,6 +15,7 @@ from datamodules import ShardSet, UserError
 from datamodules.errors import VidlangError
 from datamodules.shards.job import Share
 from launch.cli import main
+from launch.local import reserved_port, vidlang_command
 from launch.sharing import local_rank_of, share_of_task
 from pipeline.extraction.processes import in_processes
 from tests import cuda_lane
@@ -82,7 +84,9 @@ def importable(tmp_path, monkeypatch):
     ("fault", "error", "message"),
     [
         ("kill", VidlangError, r"process 1 of 2 \(on cpu\) was ended by SIGKILL"),
-        ("raise", MemoryError, r"(?s)no room.*in fail_or_hang.*process 1 of 2"),
+        pytest.param(
+            "raise", MemoryError, r"(?s)no room.*in fail_or_hang.*process 1 of 2", marks=pytest.mark.acceptance
+        ),
     ],
 )
 def test_a_failure_of_one_process_is_raised_and_ends_the_other(videos, tmp_path, importable, fault, error, message):
@@ -139,6 +143,16 @@ def test_processes_go_on_from_finished_shards_and_report_the_whole(videos, tmp_p
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
     with pytest.raises(UserError, match="already holds shards"):
         pipeline.extract(videos, "tiny", tmp_path / "two", devices=2, rate=2, **TINY)
+
+
+@pytest.mark.acceptance
+def test_the_ranks_of_torchrun_write_the_bytes_of_one_process(videos, tmp_path):
+    pipeline.extract(videos, "tiny", tmp_path / "one", **TINY)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    arguments = ["extract", videos, "--backbone=tiny", "--weights=random", "--out", tmp_path / "two"]
+    with reserved_port() as port:
+        subprocess.run([*torchrun, f"--master-port={port}", "--no-python", *vidlang_command(), *arguments], check=True)
+    assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
 def test_what_processes_cannot_do_is_refused(videos, tmp_path, monkeypatch):

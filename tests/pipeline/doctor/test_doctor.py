@@ -165,6 +165,7 @@ def test_a_rank_that_dies_or_sends_wrong_values_is_named(doctor, only, monkeypat
     assert rows[GLOO]["detail"].startswith(reason.format(host=socket.gethostname()))
 
 
+@pytest.mark.acceptance
 def test_a_rank_whose_device_fails_is_left_out_of_the_save(doctor, only):
     def devices(trial):
         return hardware.devices(replace(trial, accelerator="cuda", local_rank=99) if trial.rank == 0 else trial)
@@ -237,6 +238,7 @@ def test_a_resume_that_loses_the_moments_fails_and_is_cleared_away(doctor, only,
     assert not list(Path().iterdir())
 
 
+@pytest.mark.acceptance
 def test_a_rank_that_dies_while_saving_leaves_nothing_in_the_store(doctor, only, monkeypatch):
     commit = CheckpointStore.commit
 
