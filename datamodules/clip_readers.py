@@ -4,6 +4,7 @@ All readers use one grid: row i stands for the seconds from i / rate to (i + 1) 
 so a backbone run on the fly sees the very frames that the stored rows were made from.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +16,7 @@ from datamodules.media import DEFAULT_DECODER, open_video, read_audio
 from datamodules.shards.stored import FeatureRows, StoredRecord
 
 Span = tuple[float, float]
+Rows = range | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,25 @@ class RowGrid:
 
     def rows(self, span: Span, duration: float) -> np.ndarray:
         """The rows that a span touches: always at least one."""
-        last_row = row_count(duration, self.rate) - 1
-        first = min(int(span[0] * self.rate), last_row)
-        count = max(first, min(int(span[1] * self.rate), last_row)) - first + 1
-        if self.spread and count > self.max_rows:
-            return first + ((np.arange(self.max_rows) + 0.5) * count / self.max_rows).astype(np.int64)
-        return np.arange(first, first + min(count, self.max_rows))
+        (rows,) = self.rows_of([span], duration)
+        return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+    def rows_of(self, spans: Sequence[Span], duration: float) -> list[Rows]:
+        """The same for each of a video's spans, but a range wherever no row is passed over."""
+        rate, most, last_row = self.rate, self.max_rows, row_count(duration, self.rate) - 1
+        clips: list[Rows] = []
+        for start, end in spans:
+            first, last = int(start * rate), int(end * rate)
+            if first > last_row or last > last_row:
+                first, last = min(first, last_row), min(last, last_row)
+            count = last - first + 1 if last > first else 1
+            if count <= most:
+                clips.append(range(first, first + count))
+            elif self.spread:
+                clips.append(first + ((np.arange(most) + 0.5) * count / most).astype(np.int64))
+            else:
+                clips.append(range(first, first + most))
+        return clips
 
 
 def row_count(duration: float, rate: float) -> int:
@@ -59,28 +74,48 @@ class FeatureReader:
     """More streams, each with its rate, whose features follow this one's in every row."""
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
-        clips, parts = [self.grid.rows(span, stored.outline.duration) for span in spans], []
-        for name, rate in ((self.stream, self.stream_rate), *self.beside):
-            own = (
-                clips
-                if rate == self.grid.rate
-                else [(frame_times(r, self.grid.rate, 1) * rate).astype(int) for r in clips]
-            )
-            parts.append(_rows_at(own, stored.features(name)))
-        return [np.concatenate(sides, axis=1) for sides in zip(*parts, strict=True)] if self.beside else parts[0]
+        return [rows if rows.flags.owndata else rows.copy() for rows in self.views(stored, spans)]
+
+    def views(self, stored: StoredRecord, spans: Sequence[Span]) -> list[np.ndarray]:
+        """The same arrays, but they may be read-only and share their memory."""
+        clips = self.grid.rows_of(spans, stored.outline.duration)
+        own = self._read(stored, clips, self.stream, self.stream_rate)
+        if not self.beside:
+            return own
+        others = [self._read(stored, clips, name, rate) for name, rate in self.beside]
+        return [np.concatenate(sides, axis=1) for sides in zip(own, *others, strict=True)]
+
+    def _read(self, stored: StoredRecord, clips: list[Rows], stream: str, rate: float) -> list[np.ndarray]:
+        if rate != self.grid.rate:
+            clips = [(frame_times(np.asarray(rows), self.grid.rate, 1) * rate).astype(int) for rows in clips]
+        return _rows_at(clips, stored.features(stream))
 
 
-def _rows_at(clips: list[np.ndarray], features: FeatureRows) -> list[np.ndarray]:
+def read_views(
+    reader: ClipReader, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None
+) -> list[np.ndarray]:
+    """`reader.read` for a caller that only copies the arrays into a batch."""
+    return reader.views(stored, spans) if type(reader) is FeatureReader else reader.read(stored, spans, rng)
+
+
+def _rows_at(clips: list[Rows], features: FeatureRows) -> list[np.ndarray]:
     """Clips that overlap or touch, as those of a bag do, share one read."""
-    rows = [some if some.item(-1) < len(features) else np.minimum(some, len(features) - 1) for some in clips]
-    stretches: list[list[int]] = []
-    for first, last in sorted((some.item(0), some.item(-1)) for some in rows):
-        if stretches and first <= stretches[-1][1]:
-            stretches[-1][1] = max(stretches[-1][1], last + 1)
-        else:
-            stretches.append([first, last + 1])
-    read = [(first, stop, features.read(first, stop)) for first, stop in stretches]
-    return [next(block.take(some - first, 0) for first, stop, block in read if some.item(0) < stop) for some in rows]
+    count = len(features)
+    clips = [rows if rows[-1] < count else np.minimum(rows, count - 1) for rows in clips]
+    firsts: list[int] = []
+    stops: list[int] = []
+    for first, stop in sorted([(int(rows[0]), int(rows[-1]) + 1) for rows in clips]):
+        if not stops or first > stops[-1]:
+            firsts.append(first)
+            stops.append(stop)
+        elif stop > stops[-1]:
+            stops[-1] = stop
+    blocks, found = list(map(features.read, firsts, stops)), []
+    for rows in clips:
+        number = bisect_right(stops, rows[0])
+        block, first = blocks[number], firsts[number]
+        found.append(block[rows.start - first : rows.stop - first] if isinstance(rows, range) else block[rows - first])
+    return found
 
 
 @dataclass(frozen=True)
@@ -94,7 +129,7 @@ class FrameReader:
     decoder: str = DEFAULT_DECODER
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
-        rows = [self.grid.rows(span, stored.record.duration) for span in spans]
+        rows = [self.grid.rows(span, stored.checked_outline.duration) for span in spans]
         # The clips of a bag overlap, so each frame is decoded once for all of them.
         wanted = np.unique(np.concatenate(rows))
         crop = (rng.random(), rng.random()) if self.random_crop and rng else (0.5, 0.5)
@@ -115,7 +150,7 @@ class SoundReader:
     sample_rate: int
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
-        return [self._read(stored, self.grid.rows(span, stored.record.duration)) for span in spans]
+        return [self._read(stored, self.grid.rows(span, stored.checked_outline.duration)) for span in spans]
 
     def _read(self, stored: StoredRecord, rows: np.ndarray) -> np.ndarray:
         samples, count = round(self.sample_rate / self.grid.rate), int(rows[-1] - rows[0]) + 1

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.errors import BadSample
-from datamodules.record import Caption, Item, Record, Skimmed, Span
+from datamodules.record import Caption, Item, Record, Span
+from datamodules.skimming import Line, Outline
 
 _TELLING_WORDS = 4
 """A line this long that lies inside a caption gives it away."""
@@ -19,72 +20,91 @@ class Clip(NamedTuple):
     text: str
 
 
-def span_of(item: Item, duration: float) -> Span:
-    if item.start is None or item.end is None:
+def span_of(item: Item | Line, duration: float) -> Span:
+    start, end = item.start, item.end
+    if start is None or end is None:
         return 0.0, duration
-    return max(0.0, item.start), min(item.end, duration)
+    return start if start > 0 else 0.0, duration if duration < end else end  # `max` and `min` take much longer.
 
 
-def clip_of(caption: Caption, duration: float) -> Clip:
+def clip_of(caption: Line, duration: float) -> Clip:
     return Clip(*span_of(caption, duration), caption.text)
 
 
-def widen(captions: Sequence[Caption], centre: int, min_seconds: float, duration: float) -> Clip:
+def widen(captions: Sequence[Line], centre: int, min_seconds: float, duration: float) -> Clip:
     """The clip of one caption, which absorbs whichever neighbour adds less time until it lasts `min_seconds`.
 
     Only narration is merged: a caption absorbs neither an untimed caption nor another wording of its own span, and
     no neighbour across a pause of `min_seconds` or more.
     """
-    start, end, text = clip_of(own := captions[centre], duration)
-    taken = {(start, end)}
-    before, after, count = centre - 1, centre + 1, len(captions)
-    while end - start < min_seconds and own.start is not None:
-        options = []
-        for index in (before, after):
-            if 0 <= index < count and (caption := captions[index]).start is not None:
-                other = clip_of(caption, duration)
-                if max(other.start - end, start - other.end) < min_seconds:
-                    options.append((max(end, other.end) - min(start, other.start), index, other))
-        if not options:
-            break
-        _, index, other = min(options)
-        if (other.start, other.end) not in taken:
-            taken.add((other.start, other.end))
-            text = f"{other.text} {text}" if index == before else f"{text} {other.text}"
-            start, end = min(start, other.start), max(end, other.end)
-        before, after = (before - 1, after) if index == before else (before, after + 1)
-    return Clip(start, end, text)
+    return _Timeline(captions, duration).widen(centre, min_seconds)
 
 
-def draw_bag(record: Record | Skimmed, size: int, min_seconds: float, rng: np.random.Generator) -> list[Clip]:
+class _Timeline(dict[int, tuple[Span | None, str]]):
+    """The span and text of each caption that is asked for. An untimed one has no span, nor has any past either end."""
+
+    def __init__(self, captions: Sequence[Line], duration: float) -> None:
+        self._captions, self.count, self._duration = captions, len(captions), duration
+
+    def __missing__(self, index: int) -> tuple[Span | None, str]:
+        if not 0 <= index < self.count:
+            return None, ""
+        caption = self._captions[index]
+        found = self[index] = None if caption.start is None else span_of(caption, self._duration), caption.text
+        return found
+
+    def widen(self, centre: int, min_seconds: float) -> Clip:
+        span, text = self[centre]
+        if span is None:
+            return Clip(0.0, self._duration, text)
+        (start, end), taken, before, after = span, {span}, centre - 1, centre + 1
+        while end - start < min_seconds:
+            best = None
+            for index in (before, after):
+                span, words = self[index]
+                if span and span[0] - end < min_seconds and start - span[1] < min_seconds:
+                    first, last = span[0] if span[0] < start else start, span[1] if span[1] > end else end
+                    if best is None or last - first < best[1] - best[0]:
+                        best = first, last, index, span, words
+            if best is None:
+                break
+            first, last, index, span, words = best
+            if span not in taken:
+                taken.add(span)
+                start, end, text = first, last, f"{words} {text}" if index == before else f"{text} {words}"
+            before, after = (before - 1, after) if index == before else (before, after + 1)
+        return Clip(start, end, text)
+
+
+def draw_bag(record: Outline, size: int, min_seconds: float, rng: np.random.Generator) -> list[Clip]:
     """`size` clips of one video: neighbours in time if its captions are timed, else any of its captions.
 
     A video with fewer captions than that repeats some.
     """
-    captions = record.captions
-    if not captions:
+    timeline = _Timeline(record.captions, record.duration)
+    if not (count := timeline.count):
         raise BadSample("it has no captions")
-    if captions[0].start is None:
-        chosen = np.resize(rng.permutation(len(captions)), size)
-    elif len(captions) >= size:
-        chosen = rng.integers(len(captions) - size + 1) + np.arange(size)
+    chosen: Iterable[int]
+    if timeline[0][0] is None:
+        chosen = np.resize(rng.permutation(count), size).tolist()
+    elif count >= size:
+        chosen = range(first := int(rng.integers(count - size + 1)), first + size)
     else:
-        chosen = np.sort(np.resize(rng.permutation(len(captions)), size))
-    return [widen(captions, int(index), min_seconds, record.duration) for index in chosen]
+        chosen = sorted(np.resize(rng.permutation(count), size).tolist())
+    return [timeline.widen(index, min_seconds) for index in chosen]
 
 
-def draw_silent_clip(record: Record, seconds: float, rng: np.random.Generator) -> Clip:
+def draw_silent_clip(record: Outline, seconds: float, rng: np.random.Generator) -> Clip:
     """A span without words, anywhere in the video."""
     start = rng.uniform(0, max(0.0, record.duration - seconds))
     return Clip(start, min(record.duration, start + seconds), "")
 
 
-def distinct_clips(record: Record) -> dict[tuple[float, float], list[str]]:
+def distinct_clips(record: Outline) -> dict[tuple[float, float], list[str]]:
     """Each span of the record with all the captions that describe it."""
     spans: dict[tuple[float, float], list[str]] = {}
     for caption in record.captions:
-        start, end, text = clip_of(caption, record.duration)
-        spans.setdefault((start, end), []).append(text)
+        spans.setdefault(span_of(caption, record.duration), []).append(caption.text)
     return spans
 
 

@@ -20,10 +20,15 @@ class Heartbeat(ctypes.Structure):
     _fields_ = (("beats", ctypes.c_uint64), ("waits", ctypes.c_int), ("suspect", ctypes.c_uint64))
 
 
+class _ThreadState(threading.local):
+    has_turn: bool | None = None
+    """None in a thread that has never taken one."""
+
+
 _own = Heartbeat()
 _convicted: Mapping[int, str] = {}
 _turn = threading.Lock()
-_thread = threading.local()
+_thread = _ThreadState()
 
 
 def report_to(heartbeat: Heartbeat, convicted: Mapping[int, str] | None = None) -> None:
@@ -36,29 +41,34 @@ def beat() -> None:
     _own.beats += 1
 
 
-@contextmanager
-def suspected(number: int) -> Iterator[None]:
+# These two are classes because every record enters them, and a generator takes three times as long.
+class suspected:
     """Take the blame for a hang or a crash. `number` is above zero, and the same in a process that starts over."""
-    if number in _convicted:
-        raise BadSample(_convicted[number])
-    beat()
-    _own.suspect = number
-    try:
-        yield
-    finally:
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __enter__(self) -> None:
+        if self._number in _convicted:
+            raise BadSample(_convicted[self._number])
+        beat()
+        _own.suspect = self._number
+
+    def __exit__(self, *error: object) -> None:
         _own.suspect = 0
 
 
-@contextmanager
-def waiting_for_storage() -> Iterator[None]:
+class waiting_for_storage:
     """Stops the deadline's clock: slow storage says nothing about the record being read."""
-    # A thread that works in the background says nothing about the record whose turn it is.
-    counts = getattr(_thread, "has_turn", threading.current_thread() is threading.main_thread())
-    _own.waits += counts
-    try:
-        yield
-    finally:
-        _own.waits -= counts
+
+    def __enter__(self) -> None:
+        # A thread that works in the background says nothing about the record whose turn it is.
+        has_turn = _thread.has_turn
+        self._counts = threading.get_ident() == threading.main_thread().ident if has_turn is None else has_turn
+        _own.waits += self._counts
+
+    def __exit__(self, *error: object) -> None:
+        _own.waits -= self._counts
 
 
 @contextmanager
@@ -74,7 +84,7 @@ def taking_turn() -> Iterator[None]:
 @contextmanager
 def giving_way() -> Iterator[None]:
     """Let another thread have the turn during a long wait."""
-    if not getattr(_thread, "has_turn", False):
+    if not _thread.has_turn:
         yield
         return
     held = _own.suspect, _own.waits

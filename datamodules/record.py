@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from datamodules.errors import BadSample
+from datamodules.skimming import parse_json
 
 Span = tuple[float, float]
 
@@ -173,7 +174,7 @@ class Skimmed(Sequence[Caption]):
 
     def __init__(self, stored: bytes) -> None:
         try:
-            self._found = json.loads(stored)
+            self._found = parse_json(stored)
             self._rows, self.duration = list(self._found["captions"]), self._found["duration"]
         except _DAMAGE as error:
             raise _damaged(error) from error

@@ -223,17 +223,20 @@ def _info_of(stored: StoredRecord) -> VideoInfo | None:
         return None
 
 
+_Shard = tuple[Tar, ShardIndex]
+
+
 class _OpenShards:
     """The most recently used. Of threads that want the same shard, one opens it and the others wait."""
 
     def __init__(self) -> None:
-        self._shards: OrderedDict[str, Future[tuple[Tar, ShardIndex]]] = OrderedDict()
+        self._shards: OrderedDict[str, Future[_Shard] | _Shard] = OrderedDict()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _OpenShards, ()
 
-    def get(self, name: str, open_shard: Callable[[str], tuple[Tar, ShardIndex]]) -> tuple[Tar, ShardIndex]:
+    def get(self, name: str, open_shard: Callable[[str], _Shard]) -> _Shard:
         with self._lock:
             if is_new := name not in self._shards:
                 self._shards[name] = Future()
@@ -241,9 +244,14 @@ class _OpenShards:
             shard = self._shards[name]
             if len(self._shards) > _OPEN_SHARDS:
                 self._shards.popitem(last=False)
+        if isinstance(shard, tuple):
+            return shard
         if is_new:
             try:
-                shard.set_result(open_shard(name))
+                shard.set_result(opened := open_shard(name))
+                with self._lock:
+                    if name in self._shards:
+                        self._shards[name] = opened  # Asking a Future takes longer than the rest of this.
             except BaseException as error:
                 with self._lock:
                     self._shards.pop(name, None)

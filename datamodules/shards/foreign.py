@@ -24,6 +24,7 @@ from datamodules.shards.storage import Stat
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.stores import PipeStore, Store
 from datamodules.shards.writer import Problem
+from datamodules.skimming import Outline
 
 FORMAT, FORMAT_VERSION = "vidlang-tar-index", 1
 _CAPTION_FIELDS = ("caption", "captions", "text", "txt")
@@ -38,8 +39,12 @@ class ForeignRecord(StoredRecord):
         with open_video(self.video_file()) as video:
             return replace(self._described, duration=video.info.duration)
 
-    @property
-    def outline(self) -> Record:
+    @lazy
+    def outline(self) -> Outline:
+        return self.record
+
+    @lazy
+    def checked_outline(self) -> Outline:
         return self.record
 
     @property

@@ -26,7 +26,7 @@ class ShardIndex:
         self._spans = np.array(spans, dtype=np.int64).reshape(len(records), len(self._extensions), 2)
 
     def key(self, number: int) -> str:
-        return self._keys[number].decode()
+        return self._keys.item(number).decode()
 
     def members(self, number: int) -> Members:
         spans = zip(self._extensions, self._spans[number].tolist(), strict=True)

@@ -7,6 +7,7 @@ some lanes therefore touches only their shards, and only a window of those at a 
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -58,12 +59,12 @@ class RecordOrder:
         windows = min(self._windows_per_lane, lane_length)
         window = _part_holding(lane_length, windows, turn)
         window_start, window_length = _even_part(lane_length, windows, window)
-        shuffled = self._window_order(window_length, self._seed, epoch, lane, window)[turn - window_start]
+        shuffled = self._window_order(window_length, self._seed, epoch, lane, window).item(turn - window_start)
 
-        along_line = lane_start + window_start + int(shuffled)
+        along_line = lane_start + window_start + shuffled
         shards, starts = self._line(epoch)
-        slot = int(starts.searchsorted(along_line, side="right")) - 1
-        return Place(lane, int(shards[slot]), along_line - int(starts[slot]))
+        slot = bisect_right(starts, along_line) - 1
+        return Place(lane, shards[slot], along_line - starts[slot])
 
     def substitute(self, position: int, attempt: int) -> Place:
         """The record to try when the one at `position` is bad: first from its shard, which is at hand, then any."""
@@ -77,10 +78,11 @@ class RecordOrder:
         """What the same lane reads about one shard's length later."""
         return self.locate(position + self.lanes * (self.records // len(self._counts)))
 
-    def _lay_out_line(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _lay_out_line(self, epoch: int) -> tuple[memoryview, memoryview]:
+        """Views, whose items are Python's own integers."""
         shards = _permutation(len(self._counts), self._seed, epoch)
         counts = self._counts[shards]
-        return shards, np.cumsum(counts) - counts
+        return shards.data, (np.cumsum(counts) - counts).data
 
 
 def _even_part(total: int, parts: int, part: int) -> tuple[int, int]:

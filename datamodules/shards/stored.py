@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -17,11 +16,12 @@ from datamodules.record import Caption, Record, Skimmed
 from datamodules.shards import storage
 from datamodules.shards.index import Members
 from datamodules.shards.manifest import Extractor
-from datamodules.shards.tars import Tar
+from datamodules.shards.tars import NPY_HEADER_BYTES, Tar
+from datamodules.skimming import Outline, parse_json, parse_narration, skim
 
 # Source bytes keep their container, so a video member is whichever is none of these.
 _OTHER_MEMBERS = ("json", ".npy", "txt")
-_NPY_HEADER_BYTES = 128
+_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
 
 
 class StoredRecord:
@@ -39,16 +39,18 @@ class StoredRecord:
 
     @lazy
     def record(self) -> Record:
-        return self._skimmed.whole()
-
-    @property
-    def outline(self) -> Record | Skimmed:
-        """The `captions` and `duration` of `record`, without the cost of building it all."""
-        return self._skimmed
+        return Record.from_json(self.read(*self.members["json"]))
 
     @lazy
-    def _skimmed(self) -> Skimmed:
-        return Skimmed(self.read(*self.members["json"]))
+    def outline(self) -> Outline:
+        """The `captions` and `duration` of `record`, without the cost of building it all."""
+        made = self.__dict__.get("record") or self.__dict__.get("checked_outline")
+        return made or skim(self.read(*self.members["json"]), Skimmed)
+
+    @lazy
+    def checked_outline(self) -> Outline:
+        """The same for a caller that uses many captions. It raises BadSample whenever `record` would."""
+        return self.__dict__.get("record") or parse_narration(self.read(*self.members["json"])) or self.record
 
     @property
     def captions(self) -> tuple[Caption, ...]:
@@ -96,7 +98,7 @@ class FeatureRows:
 
     def __init__(self, read: storage.Read, offset: int, size: int) -> None:
         self._read_bytes = read
-        header_size, self.shape = _parse_header(read(offset, min(size, _NPY_HEADER_BYTES)))
+        header_size, self.shape = _parse_header(read(offset, min(size, NPY_HEADER_BYTES)))
         self._start = offset + header_size
         self._row_bytes = 2 * math.prod(self.shape[1:])
         if not self.shape[0] or header_size + self.shape[0] * self._row_bytes != size:
@@ -114,15 +116,16 @@ class FeatureRows:
 
     def _read(self, row: int, shape: tuple[int, ...]) -> np.ndarray:
         data = self._read_bytes(self._start + row * self._row_bytes, 2 * math.prod(shape))
-        # All exponent bits set marks infinity or NaN; np.isfinite is many times slower on fp16.
-        if (np.frombuffer(data, np.uint16) & 0x7FFF).max() >= 0x7C00:
+        # As integers, the NaNs of each sign lie just above its infinity. np.isfinite is many times slower on fp16.
+        signed, unsigned = np.frombuffer(data, np.int16), np.frombuffer(data, np.uint16)
+        if signed.item(signed.argmax()) >= _INFINITY or unsigned.item(unsigned.argmax()) >= _MINUS_INFINITY:
             raise BadSample("its features hold values that are not finite")
-        return np.frombuffer(data, np.float16).reshape(shape)
+        return np.ndarray(shape, np.float16, data)
 
 
 def _parse_texts(stored: bytes, stream: str) -> list[Caption]:
     try:
-        texts = [Caption(row["text"], float(row["start"]), float(row["end"])) for row in json.loads(stored)]
+        texts = [Caption(row["text"], float(row["start"]), float(row["end"])) for row in parse_json(stored)]
     except (ValueError, KeyError, TypeError) as error:
         raise BadSample(f"its {stream} texts are damaged ({error!r})") from error
     if not all(isinstance(text.text, str) for text in texts):

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import tarfile
+from collections import deque
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
+from weakref import ref
 
+from datamodules.heartbeat import waiting_for_storage
+from datamodules.lazy import lazy
 from datamodules.shards import cache, storage
 from datamodules.shards.index import Members
 
+NPY_HEADER_BYTES = 128
+_HEAD_BYTES = 2**16
+"""Reading this much from a disk costs little more than reading a page."""
+_MOST_HELD_OPEN = 128
+"""Well under the usual limit of 1,024 descriptors, though a process may have more shards than that in use."""
 _PIECE_BYTES = 2**15
 _WHOLE_BYTES = 2**18
 """A record of up to this size costs less in one request than in several that would leave some of it out."""
@@ -23,10 +33,83 @@ class Tar:
 
     def reader(self, members: Members) -> storage.Read:
         """For these members and their headers."""
-        return partial(storage.read_range, self.location)
+        return _LocalRecord(self._file, members).read
 
     def prefetch(self) -> None:
         """Start what must happen before any of it can be read."""
+
+    @lazy
+    def _file(self) -> _LocalFile:
+        return _LocalFile(self.location)
+
+
+class _Descriptor:
+    """Closed when its last user lets go, so that no thread loses it in the middle of a read."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.number)
+
+
+class _LocalFile:
+    """Stays open from record to record, as opening a file is the slow part of a read on a cluster's file system."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._descriptor: _Descriptor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LocalFile, (self.location,)
+
+    def try_to_read(self, offset: int, size: int) -> bytes:
+        """Too few bytes if anything goes wrong."""
+        with waiting_for_storage():
+            try:
+                descriptor = self._descriptor or self._open()
+                return os.pread(descriptor.number, size, offset)
+            except OSError:
+                self._descriptor = None
+                return b""
+
+    def _open(self) -> _Descriptor:
+        self._descriptor = descriptor = _Descriptor(os.open(self.location, os.O_RDONLY))
+        _held_open.append(ref(self))
+        if len(_held_open) > _MOST_HELD_OPEN and (oldest := _held_open.popleft()()):
+            oldest._descriptor = None
+        return descriptor
+
+
+_held_open: deque[ref[_LocalFile]] = deque()
+
+
+class _LocalRecord:
+    """Takes all of a small record in one read.
+
+    Of a large one that read takes the small members and the header of the array after them. They say which rows are
+    wanted, and the rest is left on the disk.
+    """
+
+    def __init__(self, file: _LocalFile, members: Members) -> None:
+        self._file = file
+        spans = sorted(members.values())
+        self._start = self._end = spans[0][0] if spans else 0
+        for offset, size in spans:
+            if offset - self._start < _HEAD_BYTES:
+                fits = offset + size - self._start <= _HEAD_BYTES
+                self._end = offset + (size if fits else min(size, NPY_HEADER_BYTES))
+        self._head: bytes | None = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        if self._start <= offset and offset + size <= self._end:
+            if self._head is None:
+                self._head = self._file.try_to_read(self._start, self._end - self._start)
+            content = self._head[offset - self._start : offset - self._start + size]
+        else:
+            content = self._file.try_to_read(offset, size)
+        # That one retries, and tells a cut tar from a failing disk.
+        return content if len(content) == size else storage.read_range(self._file.location, offset, size)
 
 
 @dataclass(frozen=True)

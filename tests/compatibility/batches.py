@@ -65,6 +65,7 @@ CASES = {
     "univl mixture": Case("univl", BAGS, "3*{0}/features::1*{0}/others"),
     "univl far on": Case("univl", BAGS, seed=2**40 + 1, first_position=2**32 - 20),
     "vlm many clips": Case("vlm", TOY | {"data.clips_per_video": 32, "video.long_clips": "first"}),
+    "vlm alone": Case("vlm", TOY | {"data.clips_per_video": 9, "stages.all.objectives.mil_nce": 0}),
     "vlm wide": Case("vlm", TOY | {"data.clips_per_video": 8, "video.features": "wide"}),
 }
 

@@ -1,9 +1,11 @@
 """A stored run goes on with the records, clips and masks that the released loader would have drawn."""
 
 import json
+import sys
 
 import pytest
 
+from datamodules import skimming
 from tests.compatibility.batches import CASES, PINNED, digests, passes_of, write_shards
 from tests.every_model import MODELS
 
@@ -25,3 +27,10 @@ def test_the_batches_keys_and_skips_are_the_released_ones(folder, name, workers)
     passes = passes_of(CASES[name], folder, workers)
     assert any(one.skips for one in passes)
     assert digests(passes, dict(RELEASED["fields"])) == RELEASED[name]
+
+
+@pytest.mark.parametrize("name", ["univl bags", "vlm many clips"])
+def test_so_they_are_on_a_host_without_msgspec(folder, name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "msgspec", None)
+    monkeypatch.setattr(skimming, "_DECODERS", skimming._decoders())
+    assert digests(passes_of(CASES[name], folder), dict(RELEASED["fields"])) == RELEASED[name]

@@ -1,6 +1,7 @@
 """What the training loader draws from some shards, without a model."""
 
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 
@@ -27,3 +28,7 @@ def drawn_from(shards, steps=6, size=8, builder=None, **options):
     data = VideoTextDataModule(ShardSet(shards), builder or Plain(), BatchPlan(size, size), steps=steps, **options)
     with closing(data.train_dataloader()) as loader:
         return [(one.keys, one.batch, one.skips) for one in loader]
+
+
+def open_descriptors():
+    return len(list(Path("/proc/self/fd").iterdir()))
