@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from datamodules.errors import VidlangError
 from datamodules.heartbeat import Heartbeat, Silence, report_to
 from datamodules.parallel import ATTEMPTS, TICK_SECONDS, crash_reason, die_with_parent, hang_reason
-from datamodules.parcels import wrap
+from datamodules.parcels import Wrapper, wrap
 
 
 def guarded(items_from: Callable[[int], Iterator[Any]], count: int, deadline: float) -> Iterator[int]:
@@ -88,13 +88,17 @@ class _Child:
 def _serve(items: Iterator[Any], parent: socket.socket) -> NoReturn:
     try:
         die_with_parent()
-        while parent.recv(1):
+        wrapper = Wrapper()
+        while True:
+            # Made before it is asked for, so that no time is lost while the last one is passed on.
             try:
-                parcel = wrap(next(items))
+                parcel = wrapper.wrap(next(items))
             except VidlangError as error:
                 parcel = wrap(error)
             except Exception:
                 parcel = wrap(RuntimeError(f"in a loader process:\n{traceback.format_exc()}"))
+            if not parent.recv(1):
+                break
             socket.send_fds(parent, [b"!"], [parcel])
             os.close(parcel)
     finally:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from datamodules.guard import guarded
 from datamodules.heartbeat import taking_turn
 from datamodules.parallel import die_with_parent
-from datamodules.parcels import Forwarded
+from datamodules.parcels import Chute, Forwarded
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _TRAINER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 
 
 class Item(NamedTuple):
-    """How to make one item: a part for each record, and what joins their results."""
+    """How to make one item: a part for each record or each few, and what joins their results."""
 
     parts: Sequence[Callable[[], Any]]
     assemble: Callable[[list[Any]], Any]
@@ -73,8 +73,9 @@ def load_in_order(
     if not workers:
         yield from _one_by_one(items, range(len(items)))
         return
+    chutes = [Chute() for _ in range(workers)]
     loader = DataLoader(
-        _WorkersShare(items, deadline, in_flight),
+        _WorkersShare(items, deadline, in_flight, chutes),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
@@ -98,6 +99,8 @@ def load_in_order(
         results._shutdown_workers()
         for worker in results._workers:
             worker.kill()  # The loader's last resort is SIGTERM, which these workers do not receive.
+        for chute in chutes:
+            chute.close()
 
 
 def _unchanged(item: T) -> T:
@@ -116,6 +119,7 @@ class _WorkersShare(IterableDataset[Forwarded]):
     items: Items
     deadline: float
     in_flight: int
+    chutes: list[Chute]
 
     def __iter__(self) -> Iterator[Forwarded]:
         worker = get_worker_info()
@@ -127,7 +131,7 @@ class _WorkersShare(IterableDataset[Forwarded]):
                 return _overlapping(self.items, numbers[first:], self.in_flight)
             return _one_by_one(self.items, numbers[first:])
 
-        return map(Forwarded, guarded(results_from, len(numbers), self.deadline))
+        return map(self.chutes[worker.id].send, guarded(results_from, len(numbers), self.deadline))
 
 
 def _one_by_one(items: Items, numbers: range) -> Iterator[Any]:

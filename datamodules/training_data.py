@@ -13,9 +13,10 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from datamodules.batching import BatchPlan
-from datamodules.errors import BadSample, UserError
-from datamodules.heartbeat import suspected
+from datamodules.errors import UserError
 from datamodules.loading import DEADLINE_SECONDS, RECORDS_IN_FLIGHT, Item, load_in_order, map_tensors, to_device
+from datamodules.phases import Refused, sample_together
+from datamodules.seeding import generators_at
 from datamodules.shards.order import Order
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
@@ -25,6 +26,7 @@ Batch = TypeVar("Batch")
 Batch_co = TypeVar("Batch_co", covariant=True)
 
 MAX_SUBSTITUTIONS = 50
+_RECORDS_TOGETHER = 32
 
 
 class BatchBuilder(Protocol[Sample, Batch_co]):
@@ -134,7 +136,8 @@ class _Passes:
         groups, size = self.plan.groups_of(self.rank, index), self.plan.group_size
         builder = self.builder(step) if callable(self.builder) else self.builder
 
-        def assemble(drawn: list[_Drawn]) -> ForwardPass[Any]:
+        def assemble(parts: list[list[_Drawn]]) -> ForwardPass[Any]:
+            drawn = [one for part in parts for one in part]
             samples = [one.sample for one in drawn]
             batch = builder.collate([samples[first : first + size] for first in range(0, len(samples), size)])
             if not groups:
@@ -145,26 +148,49 @@ class _Passes:
             return ForwardPass(index, batch, False, tuple(one.key for one in drawn), skips)
 
         own = positions[groups or self.plan.groups_of(self.rank, 0)[:1]].ravel().tolist()
-        return Item([partial(self._sample, builder, position) for position in own], assemble)
+        together = 1 if self.prefetches else _RECORDS_TOGETHER  # A remote record waits in a thread of its own.
+        shares = [own[first : first + together] for first in range(0, len(own), together)]
+        return Item([partial(self._draw, builder, share) for share in shares], assemble)
 
-    def _sample(self, builder: BatchBuilder[Any, Any], position: int) -> _Drawn:
+    def _draw(self, builder: BatchBuilder[Any, Any], positions: list[int]) -> list[_Drawn]:
         if self.prefetches and self.shards.is_piped:
-            self.shards.prefetch(self.order.upcoming(position).shard)
-        bad: dict[str, str] = {}
-        for attempt in range(MAX_SUBSTITUTIONS):
-            place = self.order.substitute(position, attempt) if attempt else self.order.locate(position)
+            for position in positions:
+                self.shards.prefetch(self.order.upcoming(position).shard)
+        places = [self.order.locate(position) for position in positions]
+        records = [self.shards.read(place.shard, place.record) for place in places]
+        outcomes = self._outcomes(builder, dict(zip(positions, records, strict=True)), 0)
+        return [
+            self._substitute(builder, position, {stored.key: outcome.reason})
+            if isinstance(outcome := outcomes[position], Refused)
+            else _Drawn(stored.key, outcome, [])
+            for position, stored in zip(positions, records, strict=True)
+        ]
+
+    def _outcomes(
+        self, builder: BatchBuilder[Any, Any], records: dict[int, StoredRecord], attempt: int
+    ) -> dict[int, Any]:
+        """The sample of the record at each position, or why it was refused."""
+        reasons = {position: self.known_skips.get((position, stored.key)) for position, stored in records.items()}
+        known = {position: Refused(reason) for position, reason in reasons.items() if reason is not None}
+        positions = [position for position in records if position not in known]
+        samples = sample_together(
+            builder.sample,
+            [records[position] for position in positions],
+            generators_at(self.seed, positions),
+            [1 + position * MAX_SUBSTITUTIONS + attempt for position in positions],
+        )
+        return known | dict(zip(positions, samples, strict=True))
+
+    def _substitute(self, builder: BatchBuilder[Any, Any], position: int, bad: dict[str, str]) -> _Drawn:
+        for attempt in range(1, MAX_SUBSTITUTIONS):
+            place = self.order.substitute(position, attempt)
             stored = self.shards.read(place.shard, place.record)
             if stored.key in bad:
                 continue
-            reason = self.known_skips.get((position, stored.key))
-            if reason is None:
-                try:
-                    with suspected(1 + position * MAX_SUBSTITUTIONS + attempt):
-                        sample = builder.sample(stored, np.random.default_rng([self.seed, position]))
-                    return _Drawn(stored.key, sample, [Skip(position, *skip) for skip in bad.items()])
-                except BadSample as error:
-                    reason = str(error)
-            bad[stored.key] = reason
+            outcome = self._outcomes(builder, {position: stored}, attempt)[position]
+            if not isinstance(outcome, Refused):
+                return _Drawn(stored.key, outcome, [Skip(position, *skip) for skip in bad.items()])
+            bad[stored.key] = outcome.reason
         key, reason = next(iter(bad.items()))
         raise UserError(
             f"found no usable record in {MAX_SUBSTITUTIONS} tries; the first, {key}: {reason}. "

@@ -18,13 +18,14 @@ from datamodules.clip_readers import FrameReader, RowGrid
 from datamodules.errors import VidlangError
 from datamodules.evaluation_data import read_clips
 from datamodules.media.track import VideoTrack
-from datamodules.parcels import unwrap, wrap
+from datamodules.parcels import Wrapper, unwrap, wrap
+from datamodules.phases import in_phases
 from datamodules.shards.writer import Problem
 from pipeline.training.skips import RecentSkips
 from pipeline.training.state import TrainingError
 from tests.datamodules.faults import crash, hang
 from tests.datamodules.media.clips import encode, numbered_frames
-from tests.datamodules.samples import Plain, drawn_from
+from tests.datamodules.samples import Plain, drawn_from, open_descriptors
 from tests.datamodules.sources import write_table
 from tests.ranks import Case, KillAfter, RecordKeys, launch
 from tests.support import (
@@ -40,12 +41,50 @@ DEADLINE = 2  # Far above any pause of a sound record on a busy machine.
 HUNG = "its decoder hung, and was killed after 2 s without a frame"
 
 
-def test_a_parcel_keeps_types_shapes_and_shared_tensors():
+@pytest.mark.parametrize("wrap", [wrap, Wrapper().wrap], ids=["new file", "kept file"])
+def test_a_parcel_keeps_types_shapes_and_shared_tensors(wrap):
     shared = torch.arange(3)
     tensors = [shared, shared, torch.empty(0, 4), torch.tensor(2.5), torch.eye(3)[:, 1:].T, torch.ones(2).bfloat16()]
     found, array = unwrap(wrap((tensors, np.arange(5, dtype=np.float16))))
     torch.testing.assert_close(found, tensors, rtol=0, atol=0)
     assert found[0] is found[1] and found[0].add_(1)[0] == 1 and array.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_parcels_memory_is_used_again_only_when_no_view_of_it_is_left():
+    wrapper, rng, held, files = Wrapper(), np.random.default_rng(0), {}, []
+    for number in range(200):
+        descriptor = wrapper.wrap(torch.full((int(rng.integers(2, 40 * number + 3)),), number))
+        files.append(os.fstat(descriptor).st_ino)
+        held[number] = unwrap(descriptor)[1:].numpy()
+        while len(held) > (20 if number > 150 else 3):
+            del held[rng.choice(list(held))]
+        assert all((view == own).all() for own, view in held.items())
+    assert len(set(files[:150])) == 4
+
+
+def test_parcels_arrive_where_files_cannot_be_locked(monkeypatch):
+    def refuse(*arguments):
+        raise OSError("no locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    wrapper = Wrapper()
+    assert [one.item() for one in [unwrap(wrapper.wrap(torch.tensor(n))) for n in range(9)]] == list(range(9))
+
+
+def test_batches_that_the_trainer_keeps_stay_as_they_came_and_no_descriptor_is_left(features):
+    class Arrays(Plain):
+        def collate(self, groups):
+            return np.frombuffer(b"".join(rows for _, rows in groups[0]), np.uint8).copy()
+
+    def drawn(workers):
+        return [batch.tolist() for _, batch, _ in drawn_from(features, 30, builder=Arrays(), workers=workers)]
+
+    assert drawn(2) == drawn(0)
+    gc.collect()
+    before = open_descriptors()
+    drawn(2)
+    gc.collect()
+    assert open_descriptors() <= before
 
 
 @dataclass
@@ -57,11 +96,21 @@ class Faulty(Plain):
         return self.faults.get(stored.key, lambda: sample)()
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_a_hang_or_a_crash_costs_only_its_record(features, remote):
+class FaultyInPhases(Faulty):
+    @in_phases
+    def sample(self, stored, rng):
+        sample = Plain.sample(self, stored, rng)
+        yield
+        self.faults.get(stored.key, lambda: None)()
+        yield
+        return sample
+
+
+@pytest.mark.parametrize(("remote", "kind"), [(False, Faulty), (True, Faulty), (False, FaultyInPhases)])
+def test_a_hang_or_a_crash_costs_only_its_record(features, remote, kind):
     first, second = drawn_from(features, 1)[0][0][2], drawn_from(features, 3)[2][0][5]
     with serving(features, latency=0.01) as server:
-        builder = Faulty({first: hang, second: crash})
+        builder = kind({first: hang, second: crash})
         found = drawn_from(server.url if remote else features, builder=builder, workers=2, decode_deadline=DEADLINE)
     skips = [skip for _, _, some in found for skip in some]
     assert {skip.key: skip.reason for skip in skips} == {
