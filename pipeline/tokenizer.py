@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from datamodules.errors import UserError
+from datamodules.lazy import lazy
 from pipeline.layers.pretrained import from_hub
 
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _REMEMBERED_WORDS = 2**15
 _LONGEST_MEAN_WORD = 16
 """Longer ones, as in writing without spaces, seldom come again."""
+_ID_BYTES = 8
+
+
+class _Words(dict[str, bytes]):
+    """The packed ids of the words that are a token as they stand. It asks `spell` for those of any other."""
+
+    def __init__(self, whole: dict[str, bytes], spell: Callable[[str], bytes]) -> None:
+        super().__init__(whole)
+        self.spell = lru_cache(_REMEMBERED_WORDS)(spell)
+
+    def __missing__(self, word: str) -> bytes:
+        return self.spell(word)
 
 
 class TextTokenizer:
@@ -32,7 +46,7 @@ class TextTokenizer:
         self.sep_id = self._id_of("[SEP]", "</s>")
         self.mask_id = self._id_of("[MASK]", "<mask>")
         self.special_ids = {n for n, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
-        self._word_ids = lru_cache(_REMEMBERED_WORDS)(self._ids) if self._splits_at_spaces() else None
+        self._opening, self._closing = _packed([self.cls_id]), _packed([self.sep_id])
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return TextTokenizer, (self.definition,)
@@ -65,11 +79,12 @@ class TextTokenizer:
 
     def sentence(self, text: str, max_tokens: int) -> np.ndarray:
         """`[CLS] words [SEP]`, with the words cut to fit `max_tokens` in all."""
-        if self._word_ids and len(text) < _LONGEST_MEAN_WORD * (text.count(" ") + 1):
-            ids = [token for word in text.split(" ") for token in self._word_ids(word)]
-        else:
-            ids = self._ids(text)
-        return np.array([self.cls_id, *ids[: max_tokens - 2], self.sep_id], dtype=np.int64)
+        ids = self._ids(text)[: _ID_BYTES * (max_tokens - 2)]
+        return np.frombuffer(bytearray().join((self._opening, ids, self._closing)), np.int64)
+
+    def count(self, text: str) -> int:
+        """The tokens of the words alone."""
+        return len(self._ids(text)) // _ID_BYTES
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(list(ids))
@@ -78,8 +93,31 @@ class TextTokenizer:
         """A token as the vocabulary spells it. A model's table may have rows past the vocabulary's end."""
         return self._tokenizer.id_to_token(token) or f"#{token}"
 
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+    def _ids(self, text: str) -> bytes:
+        """Packed as int64: joining bytes spares making a Python integer of each id, and an array of those."""
+        words = text.split(" ")
+        if self._words is not None and len(text) < _LONGEST_MEAN_WORD * len(words):
+            return b"".join(map(self._words.__getitem__, words))
+        return self._encoded(text)
+
+    def _encoded(self, text: str) -> bytes:
+        return _packed(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @lazy
+    def _words(self) -> _Words | None:
+        if not self._splits_at_spaces():
+            return None
+        model = self._tokenizer.model
+        keeps_case, longest = not self._tokenizer.normalizer.lowercase, model.max_input_chars_per_word
+        # In order of id, which puts the common words near each other in memory.
+        vocabulary = (model.id_to_token(token) or "" for token in range(self.size))
+        # BERT's rules neither change nor split such a word, and WordPiece tries the whole of it first.
+        whole = {
+            word: _packed([model.token_to_id(word)])
+            for word in vocabulary
+            if word.isascii() and word.isalnum() and len(word) <= longest and (keeps_case or word == word.lower())
+        }
+        return _Words(whole, self._encoded)
 
     def _splits_at_spaces(self) -> bool:
         """Whether a text's tokens are those of its words, one after another, as with BERT and not with RoBERTa."""
@@ -96,3 +134,7 @@ class TextTokenizer:
             if (found := self._tokenizer.token_to_id(spelling)) is not None:
                 return found
         raise UserError(f"the tokeniser has no {' or '.join(spellings)} token; use a BERT-family tokeniser")
+
+
+def _packed(ids: list[int]) -> bytes:
+    return array("q", ids).tobytes()

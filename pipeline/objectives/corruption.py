@@ -1,4 +1,4 @@
-"""Corruptions of one sample's inputs. They run in loader workers."""
+"""Corruptions of the inputs of one sample, or of a whole batch at once. They run in loader workers."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.layers.packing import ranges
 from pipeline.tokenizer import TextTokenizer
 
 SEGMENT_ORDERS = tuple(itertools.permutations(range(3)))
 """The classes of sentence ordering, in lexicographic order."""
+DRAWS_A_TOKEN = 3
+"""What `mask_words` takes from its generator: whether a token is selected, what becomes of it, and its replacement."""
+_MASKED_SHARE, _CHANGED_SHARE = 0.8, 0.9
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ def corrupt_tokens(
     """Of the selected tokens, 80% become `mask_id`, 10% a uniform draw from `vocabulary`, and 10% stay."""
     draws, changed = rng.random((2, len(ids))), ids.astype(np.int64)
     for place in selected.nonzero()[0].tolist():  # They are few, and a loop is quicker than six array operations.
-        if (treat := draws.item(0, place)) < 0.9:
-            changed[place] = mask_id if treat < 0.8 else vocabulary[int(draws.item(1, place) * len(vocabulary))]
+        if (treat := draws.item(0, place)) < _MASKED_SHARE:
+            changed[place] = mask_id
+        elif treat < _CHANGED_SHARE:
+            changed[place] = vocabulary[int(draws.item(1, place) * len(vocabulary))]
     return changed
 
 
@@ -46,6 +52,46 @@ def select_frames(frames: int, rate: float, rng: np.random.Generator, at_least_o
     if at_least_one and not selected.any():
         selected[rng.integers(frames)] = True
     return selected
+
+
+class Draws:
+    """Uniform draws for many items, such as pairs, that corrupt them all in a few array operations.
+
+    Each item has a stretch of `values` and uses it up from the front, as the function of the same name uses up a
+    generator. So the results are the same bit for bit. Arrays go in and come out with the items end to end.
+    """
+
+    def __init__(self, values: np.ndarray, counts: np.ndarray) -> None:
+        self._values, self._next = values, counts.cumsum() - counts
+
+    def select_frames(self, lengths: np.ndarray, rates: float | np.ndarray) -> np.ndarray:
+        """`rates` is one for all items, or an array with one for each."""
+        places = ranges(self._next, lengths)
+        self._next = self._next + lengths
+        return self._values[places] < (rates.repeat(lengths) if isinstance(rates, np.ndarray) else rates)
+
+    def mask_words(
+        self, ids: np.ndarray, lengths: np.ndarray, rates: float | np.ndarray, tokenizer: TextTokenizer
+    ) -> tuple[np.ndarray, np.ndarray]:
+        selected, ends = self.select_frames(lengths, rates), lengths.cumsum()
+        selected[ends - lengths] = selected[ends - 1] = False
+        (rows,) = selected.nonzero()
+        items = ends.searchsorted(rows, side="right")
+        places = rows + (self._next + lengths - ends)[items]
+        treat, other = self._values[places], (self._values[places + lengths[items]] * tokenizer.size).astype(np.int64)
+        self._next = self._next + 2 * lengths
+        changed = ids.astype(np.int64)
+        unmasked = np.where(treat < _CHANGED_SHARE, other, changed[rows])
+        changed[rows] = np.where(treat < _MASKED_SHARE, tokenizer.mask_id, unmasked)
+        return changed, selected
+
+
+def lengths_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.fromiter(map(len, arrays), np.int64, len(arrays))
+
+
+def unjoined(joined: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    return np.split(joined, lengths.cumsum()[:-1])
 
 
 def shuffle_frames(selected: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -78,8 +124,9 @@ def mismatched_texts(draws: Sequence[float | None], videos: Sequence[str], group
     """For each sample, the one whose text it gets: itself, or one of another video in its group if there is one."""
     size, chosen = len(draws) // groups, np.arange(len(draws))
     for own, draw in enumerate(draws):
+        if draw is None:
+            continue
         first = own - own % size
-        others = [number for number in range(first, first + size) if videos[number] != videos[own]]
-        if draw is not None and others:
+        if others := [number for number in range(first, first + size) if videos[number] != videos[own]]:
             chosen[own] = others[int(draw * len(others))]
     return chosen

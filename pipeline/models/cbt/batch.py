@@ -47,7 +47,7 @@ class CBTBuilder(Builder):
     data: CBTData
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
-        record, seconds = stored.record, self.data.min_clip_seconds
+        record, seconds = stored.checked_outline, self.data.min_clip_seconds
         clip = draw_bag(record, 1, seconds, rng)[0] if record.captions else draw_silent_clip(record, seconds, rng)
         if set(self.objectives) == {"rotation"}:  # It reads one row, so no more are decoded.
             moment = rng.uniform(clip.start, max(clip.start, clip.end))

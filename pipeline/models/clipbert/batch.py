@@ -56,7 +56,7 @@ class ClipBERTBuilder(Builder):
     reader: SparseReader
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
-        data, spans = self.data, list(distinct_clips(stored.record).items())
+        data, spans = self.data, list(distinct_clips(stored.checked_outline).items())
         if not spans:
             raise BadSample("it has no captions")
         span, captions = spans[rng.integers(len(spans))]

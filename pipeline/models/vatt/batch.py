@@ -11,8 +11,8 @@ from torch import Tensor
 from datamodules.clip_readers import FrameReader, frame_times
 from datamodules.clips import Clip, clip_of
 from datamodules.media import open_video, read_audio
-from datamodules.record import Record
 from datamodules.shards.stored import StoredRecord
+from datamodules.skimming import Outline
 from pipeline.models.base import Builder
 from pipeline.models.vatt.colour import draw_colour_map
 from pipeline.models.vatt.config import VATTConfig, VATTData
@@ -56,7 +56,7 @@ class VATTBuilder(Builder):
     model: VATTConfig
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
-        start, texts = draw_clip(stored.record, 1 / self.reader.grid.rate, self.data.captions_per_clip, rng)
+        start, texts = draw_clip(stored.checked_outline, 1 / self.reader.grid.rate, self.data.captions_per_clip, rng)
         video = self._video(stored, start, rng)
         colour_map = draw_colour_map(self.data.colour_strength * (rng.random() < self.data.colour_rate), rng)
         sentences = [self.tokenizer.sentence(text, self.data.max_tokens)[1:-1] for text in texts]
@@ -111,7 +111,7 @@ class VATTBuilder(Builder):
         return Patches(waveform.reshape(count, length)[kept] + noise, kept, (count,))
 
 
-def draw_clip(record: Record, seconds: float, candidates: int, rng: np.random.Generator) -> tuple[float, list[str]]:
+def draw_clip(record: Outline, seconds: float, candidates: int, rng: np.random.Generator) -> tuple[float, list[str]]:
     """The start of a clip at one caption's time, and the texts of that caption and of those nearest to it.
 
     The clip lies inside a longer caption and covers a shorter one. Empty texts make up for captions that are lacking.

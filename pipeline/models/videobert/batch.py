@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from datamodules.clips import Clip, clip_of, draw_silent_clip
-from datamodules.record import Record
 from datamodules.shards.stored import StoredRecord
+from datamodules.skimming import Outline
 from pipeline.layers.attention import Pattern
 from pipeline.layers.packing import Packing, pack
 from pipeline.layers.transformer import Subset
@@ -68,7 +68,7 @@ class VideoBERTBuilder(Builder):
     data: VideoBERTData
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
-        data, tokenizer, record = self.data, self.tokenizer, stored.record
+        data, tokenizer, record = self.data, self.tokenizer, stored.checked_outline
         clip = self._segment(record, rng)
         (video,) = self.reader.read(stored, [(clip.start, clip.end)], rng)
         stride = int(rng.integers(1, data.max_stride + 1))
@@ -121,7 +121,7 @@ class VideoBERTBuilder(Builder):
             matches=targets("match"),
         )
 
-    def _segment(self, record: Record, rng: np.random.Generator) -> Clip:
+    def _segment(self, record: Outline, rng: np.random.Generator) -> Clip:
         """A sentence, merged at random with those that follow it."""
         captions = record.captions
         if not captions:
