@@ -1,12 +1,13 @@
-"""UniVL-ready pairs a second from one worker, beside a plain webdataset pipeline on the same tars."""
+"""UniVL-ready pairs a second from one worker, beside the first release and a plain webdataset pipeline."""
 
 import io
 import json
+import os
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Iterable
-from contextlib import closing
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,16 @@ from tokenizers import Tokenizer
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerFast
 
+from benchmarks import loader_rate
 from benchmarks.setting import BERT_WORDS, Setting, markdown, medians, tokenizer_of
 from benchmarks.univl_step import PAPER_SLOTS
-from datamodules import BatchPlan, ShardSet, VideoTextDataModule
-from datamodules.clip_readers import FeatureReader, RowGrid
 from pipeline.config.recipe import load_recipe
 from pipeline.measuring.drawn_shards import WORDS, draw_shards
-from pipeline.models.univl.batch import UniVLBuilder
 from pipeline.tokenizer import TextTokenizer
 
-_RECORDS, _WARM_BATCHES, _TIMED_BATCHES = 400, 5, 100
-_SPOKEN_WORDS = 20_000
+_RECORDS, _SPOKEN_WORDS = 400, 20_000
+_RELEASED = "9960ccc"
+_ROOT = Path(__file__).resolve().parents[1]
 
 
 class PlainPairs:
@@ -74,31 +74,63 @@ class PlainPairs:
 
 
 def measure(setting: Setting) -> dict[str, float]:
-    recipe, tokenizer = load_recipe("univl/paper"), tokenizer_of(BERT_WORDS)
-    stage, data = recipe.stages["joint"], recipe.data_in("joint")
-    plan = BatchPlan(stage.group_size * stage.groups_per_pass, stage.group_size, stage.groups_per_pass)
-    reader = FeatureReader(RowGrid(1, recipe.video.max_frames), "drawn", 1)
-    builder = UniVLBuilder(data, tokenizer, reader, tuple(stage.weights))
-
-    def pairs_a_second(batches: Iterable[Any]) -> float:
-        times = [time.perf_counter() for _ in islice(batches, _WARM_BATCHES + _TIMED_BATCHES + 1)]
-        return _TIMED_BATCHES * plan.global_batch_size * data.bag_size / (times[-1] - times[_WARM_BATCHES])
-
+    recipe, tokenizer = load_recipe(loader_rate.RECIPE), tokenizer_of(BERT_WORDS)
+    data = recipe.data_in(loader_rate.STAGE)
+    records = recipe.stages[loader_rate.STAGE].group_size * loader_rate.GROUPS_PER_PASS
     rows, words = [], [*WORDS, *(f"w{number}" for number in range(_SPOKEN_WORDS))]
-    with tempfile.TemporaryDirectory() as name:
-        folder = draw_shards(recipe, Path(name), _RECORDS, words=words)
-        tars = [str(tar) for tar in folder.glob("*.tar")]
+    with ExitStack() as stack:
+        folder, scratch = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
+        tars = [str(tar) for tar in draw_shards(recipe, folder, _RECORDS, words=words).glob("*.tar")]
+        (definition := scratch / "tokenizer.json").write_text(tokenizer.definition)
+        ours = stack.enter_context(_timer(_ROOT, folder, definition))
+        released = stack.enter_context(_timer(scratch, folder, definition)) if _unpack_release(scratch) else None
         for _ in range(setting.rounds):
-            ours = VideoTextDataModule(ShardSet(folder), builder, plan, steps=10**6, workers=1)
-            with closing(ours.train_dataloader()) as loader:
-                rate = pairs_a_second(loader)
+            row = {"pairs_per_second": (rate := ours())}
+            if released:
+                row |= {"released_pairs_per_second": (before := released()), "vs_released": rate / before}
             samples = webdataset.WebDataset(tars, resampled=True, shardshuffle=False).map(PlainPairs(tokenizer, data))
-            plain = pairs_a_second(DataLoader(samples.shuffle(100), plan.global_batch_size, num_workers=1))
-            rows.append({"pairs_per_second": rate, "plain_pairs_per_second": plain, "vs_plain": rate / plain})
+            batches = DataLoader(samples.shuffle(100), records, num_workers=1)
+            plain = loader_rate.pairs_a_second(batches, records * data.bag_size)
+            rows.append(row | {"plain_pairs_per_second": plain, "vs_plain": rate / plain})
     return medians(rows, "loader_")
 
 
 def table(figures: dict[str, float], setting: Setting) -> str:
-    plain = f"{figures['loader_plain_pairs_per_second']:,.0f} ({figures['loader_vs_plain']:.2f} times)"
-    row = ["UniVL pairs a second", f"{figures['loader_pairs_per_second']:,.0f}", plain]
-    return markdown(["One worker", "vidlang", "Plain webdataset"], [row])
+    columns = {"One worker": "UniVL pairs a second", "vidlang": f"{figures['loader_pairs_per_second']:,.0f}"}
+    for title, name in (("The first release", "released"), ("Plain webdataset", "plain")):
+        if ratio := figures.get(f"loader_vs_{name}"):
+            columns[title] = f"{figures[f'loader_{name}_pairs_per_second']:,.0f} ({ratio:.2f} times)"
+    note = f"\n\nThe first release was not timed, as this folder's history lacks commit {_RELEASED}."
+    return markdown(list(columns), [list(columns.values())]) + note * ("loader_vs_released" not in figures)
+
+
+def _unpack_release(folder: Path) -> bool:
+    command = ["git", "-C", str(_ROOT), "archive", _RELEASED, "datamodules", "pipeline", "recipes"]
+    try:
+        archive = subprocess.run(command, capture_output=True, check=True).stdout
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        return False
+    subprocess.run(["tar", "-x", "-C", str(folder)], input=archive, check=True)
+    return True
+
+
+@contextmanager
+def _timer(tree: Path, shards: Path, tokenizer: Path) -> Iterator[Callable[[], float]]:
+    """A function that times one round of the loader in `tree`. Its process sleeps between rounds."""
+    command = [sys.executable, "-P", loader_rate.__file__, str(shards), str(tokenizer)]
+    environment = os.environ | {"PYTHONPATH": str(tree)}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True) as timer:
+
+        def answer() -> str:
+            assert timer.stdout is not None
+            if not (line := timer.stdout.readline().strip()):
+                raise RuntimeError(f"the loader in {tree} failed, with the error above")
+            return line
+
+        def one_round() -> float:
+            print(file=timer.stdin, flush=True)
+            return float(answer())
+
+        if (imported := Path(answer())) != tree.resolve():
+            raise RuntimeError(f"Python took the loader from {imported}, not from {tree}")
+        yield one_round
