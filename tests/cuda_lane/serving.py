@@ -71,12 +71,12 @@ def _rank(request: Request, rank: int, results: Connection) -> None:
     sys.path[:] = request.import_path
     for case in request.cases:
         try:
-            reply = pickle.dumps(pickle.loads(case)()), None
+            value, error = pickle.dumps(pickle.loads(case)()), ""
         except BaseException:
-            reply = b"", traceback.format_exc()
+            value, error = b"", traceback.format_exc()
         sys.stdout.flush()
-        results.send(reply)
-        if reply[1]:
+        results.send((value, error))
+        if error:
             break
     # Leaving before the other ranks have finished would take the store, or a gloo socket, from under them.
     signal.pause()

@@ -72,7 +72,7 @@ def _texts_of(shards):
 def test_every_model_retrieves_embeds_and_scores(model, stories, untrained, tmp_path):
     export = with_head(untrained(model), "retrieval", stories, tmp_path / "model", BOTH_WAYS)
     shards, reranking = ShardSet(stories), {"method": "rerank", "top_k": 2}
-    result, texts, videos, scores = on_the_device(
+    result, texts, videos, scores, zero_shot = on_the_device(
         partial(
             pipeline.evaluate,
             "retrieval",
@@ -86,17 +86,13 @@ def test_every_model_retrieves_embeds_and_scores(model, stories, untrained, tmp_
         partial(_used, export, "embed_texts", TEXTS),
         partial(_used, export, "embed_videos", shards),
         partial(_used, export, "score", TEXTS, shards, "pairs"),
+        partial(_used, untrained(model), "score", TEXTS, shards),
     )
     assert result.queries == len(result.predictions) == _texts_of(stories) and not result.unreadable
     assert json.loads((tmp_path / "result" / "result.json").read_text()) == result.to_dict()
     assert (len(texts), videos.shape, scores.shape) == (2, (VIDEOS, texts.shape[1]), (2, VIDEOS))
-    assert {(one.device.type, one.dtype) for one in (texts, videos, scores)} == {("cpu", torch.float32)}
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_every_model_scores_as_it_was_pretrained(model, stories, untrained):
-    [scores] = on_the_device(partial(_used, untrained(model), "score", TEXTS, ShardSet(stories)))
-    assert (scores.shape, scores.device.type, scores.dtype) == ((2, VIDEOS), "cpu", torch.float32)
+    assert zero_shot.shape == scores.shape
+    assert {(one.device.type, one.dtype) for one in (texts, videos, scores, zero_shot)} == {("cpu", torch.float32)}
 
 
 @pytest.mark.parametrize("model", ["univl", "vlm"])
@@ -112,9 +108,8 @@ def test_a_decoder_and_a_causal_encoder_write_captions(model, stories, untrained
 OTHER_TASKS = [task for task in TASKS if task not in ("retrieval", "image_retrieval", "moments")]
 
 
-@pytest.mark.parametrize(
-    "model", [pytest.param(model, marks=() if model == "univl" else pytest.mark.acceptance) for model in MODELS]
-)
+@pytest.mark.acceptance
+@pytest.mark.parametrize("model", MODELS)
 def test_the_other_tasks_score_what_they_score_on_the_cpu(model, stories, untrained, tmp_path, without_java):
     cases = [
         partial(
