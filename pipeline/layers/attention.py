@@ -77,7 +77,7 @@ class Pattern:
         """For two versions of the same sequences, one after the other."""
         queries = self.queries.twice()
         keys = queries if self.keys.offsets is self.queries.offsets else self.keys.twice()
-        return Pattern(queries, keys, self.visible.repeat(2, 1, 1, 1), self.kind, 2 * self.pairs)
+        return Pattern(queries, keys, torch.cat([self.visible] * 2), self.kind, 2 * self.pairs)
 
     @classmethod
     def _masked(cls, tokens: Packing, visible: Tensor, kind: Literal["causal", "custom"]) -> Pattern:

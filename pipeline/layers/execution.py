@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class Execution:
     graphs: Graphs | None = None
     team: Team | None = None
+    word_scores: Callable[..., Tensor] | None = None
+    """`vocabulary.unsliced_scores`, compiled."""
     flops: int | None = None
     """If it starts as a number, the heavy parts add their FLOPs to it, with those of their backward pass."""
 

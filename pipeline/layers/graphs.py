@@ -11,18 +11,15 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
-from pipeline.layers.buckets import Bucket, buckets_for
-from pipeline.layers.packing import Packing
-from pipeline.layers.stacks import Memory, StackInputs
+from pipeline.layers.buckets import Parts, Shape, copy_rows, in_buckets
+from pipeline.layers.stacks import StackInputs
 
 T = TypeVar("T")
 
@@ -96,21 +93,21 @@ class _Stack:
         self._uses: dict[bool, list[_Use]] = {}
 
     def run(self, inputs: StackInputs) -> list[Tensor]:
-        tensors, packings = _sides_of(inputs)
-        wanted = tuple(tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
-        trains = torch.is_grad_enabled() and (bool(self._trained) or any(wanted))
-        buckets, use = buckets_for(packings), self._free_use(trains)
-        kinds = tuple((tensor.dtype, tensor.shape[1:]) for tensor in tensors)
-        key = buckets, kinds, wanted, inputs.pattern.kind, inputs.watch, self._layers[0].training
-        if key not in use.shapes:
-            if not use.make_room(sum(bucket.tokens for bucket in buckets), inputs.states.device):
-                return self._without_a_graph(inputs, buckets)
-            use.shapes[key] = _Captured(self._layers, inputs, buckets, wanted, trains, use.recorder)
+        parts, tracks = Parts.of(inputs), torch.is_grad_enabled()
+        wanted = tuple(name for name, tensor in parts.tensors.items() if tracks and tensor.requires_grad)
+        trains = tracks and bool(self._trained or wanted)
+        shape, use = parts.shape(), self._free_use(trains)
+        kinds = tuple((tensor.dtype, tensor.shape[1:]) for tensor in parts.tensors.values())
+        key = shape, kinds, wanted, inputs.pattern.kind, inputs.watch, self._layers[0].training
+        if (captured := use.shapes.get(key)) is None:
+            if not use.make_room(sum(rows for _, rows in shape.rows), inputs.states.device):
+                return [output[: parts.output_rows] for output in in_buckets(inputs).through_all(self._layers)]
+            captured = use.shapes[key] = _Captured(self._layers, inputs, shape, wanted, trains, use.recorder)
         if not trains:
-            return use.shapes[key].forward(tensors, packings)
-        replay = _Replay(use.shapes[key], packings)
+            return captured.forward(parts)
+        replay = _Replay(captured, [len(parts.tensors[name]) for name in wanted])
         use.taken_by = weakref.ref(replay)
-        return list(_Replayed.apply(replay, *tensors, *self._trained))
+        return list(_Replayed.apply(replay, parts, *(parts.tensors[name] for name in wanted), *self._trained))
 
     def _free_use(self, trains: bool) -> _Use:
         for parameter in self._trained:
@@ -123,15 +120,6 @@ class _Stack:
         if all(use.taken for use in uses):
             uses.append(_Use())
         return next(use for use in uses if not use.taken)
-
-    def _without_a_graph(self, inputs: StackInputs, buckets: Sequence[Bucket]) -> list[Tensor]:
-        padded, offsets = [], []
-        for tensor, packing, bucket in zip(*_sides_of(inputs), buckets, strict=True):
-            padded.append(F.pad(tensor, (0, 0, 0, bucket.tokens - len(tensor))))
-            offsets.append(packing.offsets.new_empty(bucket.sequences + 1))
-            bucket.fill(offsets[-1], packing)
-        outputs = _in_buckets(inputs, buckets, padded, offsets).through_all(self._layers)
-        return [output[: len(inputs.states)] for output in outputs]
 
 
 class _Use:
@@ -163,8 +151,8 @@ class _StandIn:
         self._aliases = {name: nn.Parameter(p.detach(), p.requires_grad) for name, p in layer.named_parameters()}
         self.trained = [alias for alias in self._aliases.values() if alias.requires_grad]
 
-    def run(self, *inputs: Any) -> Any:
-        return torch.func.functional_call(self._layer, self._aliases, inputs)
+    def run(self, *inputs: Any, **options: Any) -> Any:
+        return torch.func.functional_call(self._layer, self._aliases, inputs, options)
 
 
 class _Captured:
@@ -174,24 +162,22 @@ class _Captured:
         self,
         layers: Sequence[nn.Module],
         like: StackInputs,
-        buckets: Sequence[Bucket],
-        wanted: Sequence[bool],
+        shape: Shape,
+        wanted: Sequence[str],
         trains: bool,
         recorder: Recorder,
     ) -> None:
-        tensors, packings = _sides_of(like)
-        self._buckets, self._wanted = buckets, wanted
-        self._inputs = [t.new_empty(bucket.tokens, t.shape[1]) for t, bucket in zip(tensors, buckets, strict=True)]
-        self._offsets = [packings[0].offsets.new_empty(bucket.sequences + 1) for bucket in buckets]
-        self._load(tensors, packings)
+        self._shape, (self._tensors, self._offsets) = shape, shape.buffers(Parts.of(like))
+        with torch.no_grad():
+            shape.load(Parts.of(like), self._tensors, self._offsets)
         self._parameters = [p for layer in layers for p in layer.parameters() if p.requires_grad]
         self._sums: list[Any] = [parameter.grad for parameter in self._parameters]
         stand_ins = [_StandIn(layer) for layer in layers]
-        leaves = [tensor.detach().requires_grad_(needs) for tensor, needs in zip(self._inputs, wanted, strict=True)]
-        sources = [leaf for leaf in leaves if leaf.requires_grad]
+        leaves = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in self._tensors.items()}
+        sources = [leaves[name] for name in wanted]
 
         def bucketed() -> StackInputs:
-            return _in_buckets(like, buckets, leaves, self._offsets)
+            return shape.inputs(like, leaves, self._offsets)
 
         def backward(outputs: list[Tensor]) -> Sequence[Tensor]:
             aliases = [alias for layer in stand_ins for alias in layer.trained]
@@ -209,45 +195,38 @@ class _Captured:
             with recorder.preparing():
                 self._backward, self._downstream = recorder.record(lambda: backward(outputs))
 
-    def forward(self, tensors: Sequence[Tensor], packings: Sequence[Packing]) -> list[Tensor]:
-        self._load(tensors, packings)
+    @torch.no_grad()
+    def forward(self, parts: Parts) -> list[Tensor]:
+        self._shape.load(parts, self._tensors, self._offsets)
         self._forward()
-        return [output[: len(tensors[0])].clone() for output in self._outputs]
+        return [output[: parts.output_rows].clone() for output in self._outputs]
 
-    def backward(self, upstream: Sequence[Tensor], packings: Sequence[Packing]) -> list[Tensor | None]:
-        """The gradients of the inputs, and None for each parameter."""
+    def backward(self, upstream: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor | None]:
+        """The gradients of the inputs that have these numbers of rows, and None for each parameter."""
         if any(parameter.grad is not total for parameter, total in zip(self._parameters, self._sums, strict=True)):
             raise RuntimeError(
                 "a gradient was replaced between a forward and a backward pass that are CUDA graphs; "
                 "zero gradients in place, or use --trainer.cuda_graphs false"
             )
         for fixed, gradient in zip(self._upstream, upstream, strict=True):
-            _copy_rows(fixed, gradient)
+            copy_rows(fixed, gradient)
         self._backward()
-        downstream = iter(self._downstream)
-        sides = zip(self._wanted, packings, strict=True)
-        gradients = [next(downstream)[: packing.tokens].clone() if needs else None for needs, packing in sides]
+        gradients = [gradient[:count].clone() for gradient, count in zip(self._downstream, rows, strict=True)]
         return [*gradients, *[None] * len(self._parameters)]
-
-    @torch.no_grad()
-    def _load(self, tensors: Sequence[Tensor], packings: Sequence[Packing]) -> None:
-        for number, bucket in enumerate(self._buckets):
-            _copy_rows(self._inputs[number], tensors[number])
-            bucket.fill(self._offsets[number], packings[number])
 
 
 @dataclass
 class _Replay:
     captured: _Captured
-    packings: Sequence[Packing]
+    rows: Sequence[int]
     done: bool = False
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: _Replay, *tensors_and_parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replay: _Replay, parts: Parts, *inputs_and_parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.replay = replay
-        return tuple(replay.captured.forward(tensors_and_parameters[: len(replay.packings)], replay.packings))
+        return tuple(replay.captured.forward(parts))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
@@ -255,37 +234,19 @@ class _Replayed(torch.autograd.Function):
         if replay.done:
             raise RuntimeError("a CUDA graph's backward pass runs only once; use --trainer.cuda_graphs false")
         replay.done = True
-        return None, *replay.captured.backward(upstream, replay.packings)
-
-
-def _sides_of(inputs: StackInputs) -> tuple[list[Tensor], list[Packing]]:
-    if inputs.memory is None:
-        return [inputs.states], [inputs.pattern.queries]
-    return [inputs.states, inputs.memory.states], [inputs.pattern.queries, inputs.memory.pattern.keys]
-
-
-def _in_buckets(
-    like: StackInputs, buckets: Sequence[Bucket], tensors: Sequence[Tensor], offsets: Sequence[Tensor]
-) -> StackInputs:
-    own, *other = (bucket.packing(starts) for bucket, starts in zip(buckets, offsets, strict=True))
-    memory = Memory(tensors[1], Pattern.on_device(own, other[0], "full")) if other else None
-    return StackInputs(tensors[0], Pattern.on_device(own, own, like.pattern.kind), memory=memory, watch=like.watch)
-
-
-def _copy_rows(fixed: Tensor, rows: Tensor) -> None:
-    """Fillers get zeros each time: what a diverged pass left there would turn their zero gradients into NaN."""
-    fixed[: len(rows)].copy_(rows)
-    fixed[len(rows) :].zero_()
+        return None, None, *replay.captured.backward(upstream, replay.rows)
 
 
 def _warm_up(layers: Sequence[_StandIn], inputs: StackInputs) -> None:
     """Compiling and tuning cannot be captured. They happen here, a layer at a time so as to need little memory."""
-    for layer in layers:
-        outputs = inputs.through(layer)
+    states = inputs.states
+    for number, layer in enumerate(layers):
+        own = inputs.at(number, len(layers), states)
+        outputs = own.through(layer)
         if outputs[0].requires_grad:
-            sources = [tensor for tensor in _sides_of(inputs)[0] if tensor.requires_grad]
+            sources = [tensor for tensor in Parts.of(own).tensors.values() if tensor.requires_grad]
             _gradients(outputs, [*sources, *layer.trained], [torch.zeros_like(output) for output in outputs])
-        inputs = replace(inputs, states=outputs[0].detach().requires_grad_(outputs[0].requires_grad))
+        states = outputs[0].detach().requires_grad_(outputs[0].requires_grad)
 
 
 def _gradients(outputs: Sequence[Tensor], sources: Sequence[Tensor], upstream: Sequence[Tensor]) -> Sequence[Tensor]:

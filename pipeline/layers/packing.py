@@ -74,7 +74,7 @@ class Packing:
 
     def twice(self) -> Packing:
         """These sequences and then the same again."""
-        both = Packing.on_device(self.lengths.repeat(2), 2 * self.tokens, self.longest)
+        both = Packing.on_device(torch.cat([self.lengths] * 2), 2 * self.tokens, self.longest)
         known = self.host_offsets
         return both if known is None else replace(both, host_offsets=np.append(known, known[1:] + self.tokens))
 

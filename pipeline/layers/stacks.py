@@ -55,11 +55,15 @@ class StackInputs:
     def through_all(self, layers: Sequence[Any]) -> list[Tensor]:
         """The last states and then, if watching, each further output of the layers, joined along its last axis."""
         states, watched = self.states, []
-        for number, layer in enumerate(layers, 1):
-            rows, keep = self.rows if number == 1 else None, self.keep if number == len(layers) else None
-            states, *others = StackInputs(states, self.pattern, rows, keep, self.memory, self.watch).through(layer)
+        for number, layer in enumerate(layers):
+            states, *others = self.at(number, len(layers), states).through(layer)
             watched.append(others)
         return [states, *(torch.cat(side, -1) for side in zip(*watched, strict=True))]
+
+    def at(self, number: int, layers: int, states: Tensor) -> StackInputs:
+        """For the layer of this number, counted from 0."""
+        rows, keep = None if number else self.rows, self.keep if number == layers - 1 else None
+        return StackInputs(states, self.pattern, rows, keep, self.memory, self.watch)
 
     def joined(self) -> StackInputs:
         return self if self.rows is None else replace(self, states=self.states.index_select(0, self.rows), rows=None)
@@ -97,14 +101,8 @@ def _split(layers: list[Any], inputs: StackInputs, team: Team) -> list[Tensor]:
 
 
 def _on_this_rank(layers: list[Any], inputs: StackInputs) -> list[Tensor]:
-    if (graphs := execution.current().graphs) is None or inputs.pattern.kind == "custom":
+    if (graphs := execution.current().graphs) is None or inputs.pattern.kind == "custom" or not layers:
         return inputs.through_all(layers)
     if inputs.rows is not None and len(inputs.rows) <= len(inputs.states):
         inputs = inputs.joined()  # No row is shared, so the first layer can be like the rest.
-    # A graph takes the layers whose shapes depend on the sequences alone.
-    first, stop = int(inputs.rows is not None), len(layers) - (inputs.keep is not None)
-    if first >= stop:
-        return inputs.through_all(layers)
-    states = replace(inputs, keep=None).through(layers[0])[0] if first else inputs.states
-    outputs = graphs.run(layers[first:stop], replace(inputs, states=states, rows=None, keep=None))
-    return outputs if inputs.keep is None else replace(inputs, states=outputs[0], rows=None).through(layers[-1])
+    return graphs.run(layers, inputs)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 from datamodules.errors import UserError
 from pipeline.layers.attention import Kernel, KeyValueCache, Pattern, Subset, attend
+from pipeline.layers.buckets import in_buckets
 from pipeline.layers.dropout import Dropout, dropout
 from pipeline.layers.execution import count_flops
 from pipeline.layers.stacks import Layer, StackInputs, run_stack
@@ -133,8 +136,14 @@ class EncoderLayer(Layer):
         kept = states.index_select(0, keep.rows if rows is None else rows.index_select(0, keep.rows))
         return self.feedforward(self.attention(kept, states, keep.pattern, None, rows))
 
+    def on_all_tokens(self, states: Tensor, pattern: Pattern) -> Tensor:
+        return self.feedforward(self.attention(states, states, pattern))
+
 
 class Encoder(nn.Module):
+    in_buckets: Callable[[Any, Tensor, Pattern], Tensor] | None = None
+    """A caller's own way to run a layer on all tokens, for training at a few fixed shapes. `train` does not set it."""
+
     def __init__(self, config: TransformerConfig, layers: int) -> None:
         super().__init__()
         self.config = config
@@ -148,9 +157,21 @@ class Encoder(nn.Module):
         With `rows`, the sequences are made of those rows of `states`, and a row that many sequences share goes
         through the first layer's projections once. With `keep`, the last layer computes and returns only that subset.
         """
-        (output,) = run_stack(self.layers, StackInputs(states, pattern, rows, keep))
+        inputs = StackInputs(states, pattern, rows, keep)
+        if self.in_buckets and self.training and pattern.kind == "full":
+            output = self._through_in_buckets(inputs, self.in_buckets)
+        else:
+            (output,) = run_stack(self.layers, inputs)
         count_flops(lambda: self.flops(pattern, None if rows is None else len(states), keep), output)
         return output
+
+    def _through_in_buckets(self, inputs: StackInputs, run: Callable[[Any, Tensor, Pattern], Tensor]) -> Tensor:
+        padded = in_buckets(inputs)
+        states = padded.states
+        for number, layer in enumerate(self.layers):
+            own = padded.at(number, len(self.layers), states)
+            states = run(layer, states, own.pattern) if own.rows is None and own.keep is None else own.through(layer)[0]
+        return states[: (inputs.keep or inputs).pattern.queries.tokens]
 
     def flops(self, pattern: Pattern, shared_rows: int | None = None, keep: Subset | None = None) -> int:
         """Forward FLOPs of the matrix products on real tokens."""

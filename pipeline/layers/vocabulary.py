@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.layers.execution import by_rows, count_flops
+from pipeline.layers.execution import by_rows, count_flops, current
 
 LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
 """A CPU is fastest while they fit its cache, and a GPU when there are few kernels to launch."""
+_FUSED_LOGITS_AT_ONCE = 2**30
 _TILE = 128
 
 
@@ -36,12 +37,31 @@ def word_scores(
         log_partition, own = word_scores(queries, table, bias, labels)
         mean_logit = (queries.float() * table.float().mean(0)).sum(1) + (0 if bias is None else bias.float().mean())
         return WordScores(log_partition, own.lerp(mean_logit, label_smoothing))
-    scores = by_rows(lambda some, own: torch.stack(_scores(some, table, bias, own), 1), queries, labels)
+    scores = by_rows(lambda some, own: _scores(some, table, bias, own), queries, labels)
     count_flops(lambda: 2 * len(queries) * table.numel(), scores)
     return WordScores(*scores.unbind(1))
 
 
-def _scores(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> WordScores:
+def unsliced_scores(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    """`(predictions, 2)`, for compiling: only the half-precision logits are then ever written, and only once."""
+    spare = -len(table) % _TILE  # Tensor cores need aligned sizes, which BERT's 30,522 words are not.
+    logits = F.linear(
+        queries, F.pad(table, (0, 0, 0, spare)), None if bias is None else F.pad(bias, (0, spare))
+    ).float()
+    words = torch.arange(logits.shape[1], device=logits.device)
+    # A sum and not a gather, whose gradient would be a second tensor of the logits' size.
+    own = logits.where(words == labels[:, None], 0).sum(1)
+    return torch.stack([logits.masked_fill(words >= len(table), -torch.inf).logsumexp(1), own], 1)
+
+
+def _scores(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    # Sizes below 2 would each be compiled apart.
+    if (compiled := current().word_scores) and 2 <= len(queries) <= _FUSED_LOGITS_AT_ONCE // len(table):
+        return compiled(queries, table, bias, labels)
+    return torch.stack(_sliced_scores(queries, table, bias, labels), 1)
+
+
+def _sliced_scores(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> WordScores:
     most, device = LOGITS_AT_ONCE.get(queries.device.type, LOGITS_AT_ONCE["cuda"]), queries.device.type
     if len(queries) * len(table) <= most:
         logits = F.linear(queries, table, bias).float()

@@ -37,7 +37,7 @@ class BareLoop:
         self.network, self.stage, self.precision, self.device = network, stage, precision, network.device
         self._adam = Adam(parameter_groups(network, optimizer, stage), optimizer)
         self._remembered: dict[str, Tensor] = {}
-        self._steps, self.execution = 0, (path or FastPath()).apply(network)
+        self._steps, self.execution = 0, (path or FastPath()).apply(network, self.device)
 
     def forward(self, batch: Any, weights: Mapping[str, float], group_size: int | None = None) -> Tensor:
         with self.execution.active(), autocast(self.device, self.precision):

@@ -16,6 +16,7 @@ from pipeline.layers import graphs
 from pipeline.layers.attention import Kernel, attending_parts, flash_obstacle
 from pipeline.layers.execution import Execution
 from pipeline.layers.stacks import Layer
+from pipeline.layers.vocabulary import unsliced_scores
 
 if TYPE_CHECKING:
     from pipeline.config.recipe import Recipe
@@ -32,7 +33,7 @@ class FastPath:
     compile: bool = False
     cuda_graphs: bool = False
 
-    def apply(self, network: nn.Module) -> Execution:
+    def apply(self, network: nn.Module, device: torch.device) -> Execution:
         """Set the network's layers to it. Its forward passes must then run while the result is active."""
         for part in attending_parts(network):
             part.attention_kernel = self.kernel
@@ -43,7 +44,11 @@ class FastPath:
             if self.compile:
                 # Only `forward`, so that the hooks with which FSDP and ZeRO gather a layer stay outside the graph.
                 layer.forward = _compiled(layer)
-        return Execution(graphs.Graphs() if self.cuda_graphs else None)
+        # A CPU is faster with slices of the vocabulary that fit its cache.
+        fuses = self.compile and device.type == "cuda"
+        return Execution(
+            graphs.Graphs() if self.cuda_graphs else None, None, _compile(unsliced_scores) if fuses else None
+        )
 
     def __str__(self) -> str:
         attention = {"sdpa": "padded SDPA", "flex": "FlexAttention"}.get(self.kernel, "variable-length flash attention")
@@ -135,10 +140,13 @@ def _replays(trainer: TrainerConfig, device: torch.device) -> tuple[bool, str]:
 
 def _compiled(layer: Layer) -> Callable[..., Any]:
     """For any number of tokens. Validation changes the layer's mode, and is too short to compile it again for."""
-    plain, mode = layer.forward, layer.training
-    # The keys of dropout then come from torch's own generator, as they do uncompiled.
-    compiled = torch.compile(plain, dynamic=True, options={"fallback_random": True})
+    plain, compiled, mode = layer.forward, _compile(layer.forward), layer.training
     return lambda *inputs, **options: (compiled if layer.training == mode else plain)(*inputs, **options)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    # With `fallback_random`, the keys of dropout come from torch's own generator, as they do uncompiled.
+    return torch.compile(function, dynamic=True, options={"fallback_random": True})
 
 
 def _configure_compiler() -> None:

@@ -1,6 +1,7 @@
 """One fused Adam for every strategy, and its schedule."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -58,6 +59,8 @@ class Adam(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.config = config
+        self._views: list[Tensor] = []
+        self._bases: list[Tensor] = []
         self.begin_step(0, 0.0)
 
     def begin_step(self, step: int, learning_rate: float) -> None:
@@ -120,7 +123,18 @@ class Adam(torch.optim.Optimizer):
         return loss
 
     def _gradients(self) -> list[Tensor]:
-        return [gradient for group in self.param_groups for p in group["params"] if (gradient := p.grad) is not None]
+        """Or, where they are views that fill DDP's buckets, those few tensors."""
+        gradients = [
+            gradient for group in self.param_groups for p in group["params"] if (gradient := p.grad) is not None
+        ]
+        if len(gradients) != len(self._views) or not all(map(operator.is_, gradients, self._views)):
+            if not gradients or any(gradient._base is None for gradient in gradients):
+                return gradients
+            bases: list[Any] = list({id(gradient._base): gradient._base for gradient in gradients}.values())
+            if sum(base.numel() for base in bases) != sum(gradient.numel() for gradient in gradients):
+                return gradients
+            self._views, self._bases = gradients, bases
+        return self._bases
 
 
 def local_part(tensor: Tensor) -> Tensor:

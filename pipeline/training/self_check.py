@@ -70,9 +70,9 @@ def check_on_a_small_stack(path: FastPath, device: torch.device, precision: Prec
             return (encoder(states, pattern) - target).square().mean(1).sum()
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        with FastPath().apply(encoder).active():
+        with FastPath().apply(encoder, device).active():
             exact = results_of(encoder, lambda: loss(batch, "fp32"))
             plain = results_of(encoder, lambda: loss(batch, precision))
-        with path.apply(encoder).active():
+        with path.apply(encoder, device).active():
             results_of(encoder, lambda: loss(other, precision), seed=1)
             return error_beyond_rounding(results_of(encoder, lambda: loss(batch, precision)), plain, exact)

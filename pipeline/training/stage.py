@@ -73,7 +73,9 @@ def fit_stage(
     chooser = Chooser(trials, offer, cluster, run.reporter.path, run.watchdog.feed)
     choice = chooser.choose(len(steps), starts_stage=state.step == steps.start)
     plan = replace(recipe.plan(name, cluster.world_size), groups_per_pass=choice.groups_per_pass)
-    execution = replace(choice.path.apply(network), team=cluster.team_for(plan, recipe.trainer.timeout_seconds))
+    execution = replace(
+        choice.path.apply(network, cluster.device), team=cluster.team_for(plan, recipe.trainer.timeout_seconds)
+    )
     settings = StageSettings(
         recipe.stages[name], steps, recipe.optimizer, plan, precision, recipe.trainer.seed, execution
     )

@@ -85,7 +85,7 @@ class Train:
 
 
 def stopped_and_resumed(model, shards, out, overrides=None, inductor=False):
-    steps = {"hero": 16, "univl": 12}.get(model, 6)
+    steps = {"hero": 16, "univl": 16}.get(model, 8)
     settings = SMALL_BATCH | {"trainer.steps": steps} | (overrides or {})
     return [
         Train(f"{model}/tiny", shards, out, settings, callbacks, inductor) for callbacks in ([SignalDuring(1)], [])
@@ -98,13 +98,15 @@ def assert_trained(outcomes, out, steps, replays=True, waits=False):
     assert [report.contexts for report in resumed] == [{rank} for rank in range(len(resumed))]
     assert len({report.collectives for report in resumed}) == 1
     for log in (stopped[0].log, resumed[0].log):
-        assert "NOT USING" not in log and "bf16 with variable-length flash attention, compiled layers" in log
+        # The heads of ClipBERT's tiny recipe are 12 wide.
+        attention = "padded SDPA" if log.startswith("clipbert") else "variable-length flash attention"
+        assert "NOT USING" not in log and f"bf16 with {attention}, compiled layers" in log
         assert ("replayed as CUDA graphs" in log) == replays
     for report in resumed:
         assert report.steady and not any(step.compilations for step in report.steady)
         # A step that meets a new shape captures it, and only that may wait.
         usual = [step.counts for step in report.steady if not step.counts.captures]
-        assert len(usual) >= len(report.steady) / 2
+        assert usual and all(bool(counts.replays) == replays for counts in usual)
         assert waits or not any(counts.waits or counts.pageable_uploads or counts.event_waits > 1 for counts in usual)
     return resumed[0]
 

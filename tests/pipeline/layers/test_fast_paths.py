@@ -1,5 +1,7 @@
 """Each faster way of computing something against the plain one."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,11 @@ from datamodules.loading import to_device
 from pipeline.layers import vocabulary
 from pipeline.layers.attention import Pattern, attend
 from pipeline.layers.dropout import dropout
+from pipeline.layers.execution import Execution
 from pipeline.layers.flex import BLOCK, block_mask, flex
+from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing
+from pipeline.layers.transformer import Encoder, EncoderLayer, TransformerConfig
 
 KINDS = ["full", "cross", "causal", "prefix", "segments"]
 
@@ -87,6 +92,19 @@ def test_the_sliced_vocabulary_loss_is_the_cross_entropy_and_holds_one_slice(mon
     assert largest.elements == 50 * 128
 
 
+@pytest.mark.parametrize("biased", [True, False])
+def test_the_vocabulary_loss_that_is_compiled_ignores_its_padding(biased):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((50, 4), (1000, 4), (1000,))][: 2 + biased]
+    sides, labels = [*inputs, None][:3], torch.tensor([0, 999, *torch.randint(1000, (48,))])
+    with Execution(word_scores=(noted := Mock(side_effect=vocabulary.unsliced_scores))).active():
+        ours = with_gradients(vocabulary.word_scores(*sides, labels).cross_entropy, inputs)
+    torch.testing.assert_close(
+        ours, with_gradients(F.cross_entropy(F.linear(*sides), labels, reduction="none"), inputs)
+    )
+    noted.assert_called_once()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_attention_in_bf16_on_a_cpu_follows_fp32(kind):
     pattern = pattern_of(kind, (5, 1, 40, 17))
@@ -118,6 +136,23 @@ def test_the_flex_kernel_matches_sdpa_with_gradients(kind, dtype):
     sides = sides_for(pattern, device="cuda", dtype=dtype, requires_grad=True)
     results = (with_gradients(attend(*sides, pattern, kernel=kernel), sides) for kernel in ("flex", "sdpa"))
     torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("joins", [False, True])
+def test_an_encoder_in_buckets_gives_the_same_states_and_gradients(joins, keeps):
+    torch.manual_seed(0)
+    encoder, shapes = Encoder(TransformerConfig(8, 2, 12, dropout=0), 3), []
+    joint, states = Joint.of([3, 5, 1], [2, 2, 4]), torch.randn(17, 8, requires_grad=True)
+
+    def results():
+        output = encoder(states, joint.pattern, joint.rows if joins else None, joint.firsts if keeps else None)
+        return with_gradients(output, [states, *encoder.parameters()])
+
+    expected = results()
+    encoder.in_buckets = lambda *call: shapes.append(len(call[1])) or EncoderLayer.on_all_tokens(*call)
+    torch.testing.assert_close(results(), expected)
+    assert shapes == [256] * (3 - joins - keeps)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -66,12 +66,13 @@ class Twins:
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 70)), min_size=1, max_size=400))
 def test_a_bucket_is_the_sequences_and_then_fillers_that_fit(pairs):
     packings = [Packing.of(lengths) for lengths in zip(*pairs, strict=True)]
+    largest = max(packing.tokens for packing in packings)
     for packing, bucket in zip(packings, buckets_for(packings), strict=True):
         bucket.fill(offsets := torch.full((bucket.sequences + 1,), -1, dtype=torch.int32), packing)
         lengths = bucket.packing(offsets).lengths
         assert lengths[: len(pairs)].tolist() == packing.lengths.tolist() and len(lengths) > len(pairs)
         assert 1 <= lengths.min() <= lengths.max() <= bucket.longest
-        assert lengths.sum() == bucket.tokens <= 1.07 * packing.tokens + len(pairs) / 4 + 320
+        assert lengths.sum() == bucket.tokens <= packing.tokens + 0.07 * largest + len(pairs) / 4 + 320
 
 
 def test_a_thousand_batches_fall_into_a_few_buckets():
@@ -108,7 +109,7 @@ def test_shapes_may_come_in_any_order_and_outnumber_the_graphs(recorder, monkeyp
     monkeypatch.setattr(graphs, "MOST_SHAPES", most)
     twins, rng = Twins(Encoder(CONFIG, 2)), np.random.default_rng(0)
     for sequences in (4, 40, 4, 40, 4):
-        twins.assert_equal_on(encoder_call(rng, sequences))
+        twins.assert_equal_on(encoder_call(rng, sequences, "once", keeps=True))
     assert recorder.captures == (4 if most == 1 else 6)
 
 

@@ -45,8 +45,6 @@ def halving_one_gradient():
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_trains_replayed_as_it_does_plainly_with_dropout_on(model, narrated, tmp_path):
     settings = {"trainer.steps": 3, "model.dropout": 0.1, "stages.all.groups_per_pass": 2}
-    if model == "clipbert":
-        settings["model.text_layers"] = 3  # Its first and last layers have shapes of their own.
     with drawing_as_if_compiled():
         ShortRun(model, narrated, tmp_path / "plain", settings)()
         Replayed(ShortRun(model, narrated, tmp_path / "replayed", settings | {"trainer.cuda_graphs": True}))()
@@ -76,11 +74,11 @@ def test_the_check_names_a_single_wrong_gradient(features, precision):
 
 
 def test_the_check_sees_a_graph_that_keeps_the_batch_it_was_captured_with(features):
-    def stale(self, tensors, packings, load=graphs._Captured._load):
-        if not hasattr(self, "_forward"):
-            load(self, tensors, packings)
+    def stale(self, parts):
+        self._forward()
+        return [output[: parts.output_rows].clone() for output in self._outputs]
 
-    with replaying(), patch.object(graphs._Captured, "_load", stale):
+    with replaying(), patch.object(graphs._Captured, "forward", stale):
         assert trials_of("vlm", features).disagreement(GRAPHS)[0] > 0.3
 
 
