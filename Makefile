@@ -40,3 +40,4 @@ format: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks cpu
+	$(BIN)/python -m benchmarks host

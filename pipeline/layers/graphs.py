@@ -148,7 +148,9 @@ class _StandIn:
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
-        self._aliases = {name: nn.Parameter(p.detach(), p.requires_grad) for name, p in layer.named_parameters()}
+        self._aliases: dict[str, Tensor] = {
+            n: nn.Parameter(p.detach(), p.requires_grad) for n, p in layer.named_parameters()
+        }
         self.trained = [alias for alias in self._aliases.values() if alias.requires_grad]
 
     def run(self, *inputs: Any, **options: Any) -> Any:
@@ -183,7 +185,7 @@ class _Captured:
             aliases = [alias for layer in stand_ins for alias in layer.trained]
             gradients = _gradients(outputs, [*sources, *aliases], self._upstream)
             if aliases:
-                torch._foreach_add_(self._sums, gradients[len(sources) :])
+                torch._foreach_add_(self._sums, list(gradients[len(sources) :]))
             return gradients[: len(sources)]
 
         with recorder.preparing():

@@ -35,7 +35,10 @@ class Packing:
         real = np.arange(lengths.max()) < lengths[:, None]
         sequence, position = (np.ascontiguousarray(axis) for axis in real.nonzero())
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        return cls(*map(torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)), offsets)
+        starts, own, places, slots, mask = map(
+            torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)
+        )
+        return cls(starts, own, places, slots, mask, offsets)
 
     @classmethod
     def on_device(cls, lengths: Tensor, tokens: int, longest: int) -> Packing:

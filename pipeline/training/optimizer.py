@@ -101,13 +101,17 @@ class Adam(torch.optim.Optimizer):
             if parameters := group["params"]:
                 gradients = [torch.zeros_like(p) if (gradient := p.grad) is None else gradient for p in parameters]
                 moments = [self.moments_of(parameter) for parameter in parameters]
-                lists = [parameters, gradients, *([both[name] for both in moments] for name in MOMENTS)]
+                lists: list[Any] = [parameters, gradients, *([both[name] for both in moments] for name in MOMENTS)]
                 if hasattr(parameters[0], "to_local"):
                     lists = [[local_part(tensor) for tensor in tensors] for tensors in lists]
+                weights, gradients, first, second = lists
                 # The kernel itself. Torch's wrapper keeps a step for each parameter, at milliseconds of host time.
-                step = torch.full((), self._earlier_steps + 1.0, device=lists[0][0].device)
+                step = torch.full((), self._earlier_steps + 1.0, device=weights[0].device)
                 torch._fused_adamw_(
-                    *lists,
+                    weights,
+                    gradients,
+                    first,
+                    second,
                     [],
                     [step] * len(parameters),
                     lr=group["lr"],
