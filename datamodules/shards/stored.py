@@ -21,7 +21,7 @@ from datamodules.skimming import Outline, parse_json, parse_narration, skim
 
 # Source bytes keep their container, so a video member is whichever is none of these.
 _OTHER_MEMBERS = ("json", ".npy", "txt")
-_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
+_ALL_BUT_SIGN, _EXPONENT = np.array(0x7FFF, np.uint16), 0x7C00
 
 
 class StoredRecord:
@@ -116,9 +116,9 @@ class FeatureRows:
 
     def _read(self, row: int, shape: tuple[int, ...]) -> np.ndarray:
         data = self._read_bytes(self._start + row * self._row_bytes, 2 * math.prod(shape))
-        # As integers, the NaNs of each sign lie just above its infinity. np.isfinite is many times slower on fp16.
-        signed, unsigned = np.frombuffer(data, np.int16), np.frombuffer(data, np.uint16)
-        if signed.item(signed.argmax()) >= _INFINITY or unsigned.item(unsigned.argmax()) >= _MINUS_INFINITY:
+        # All exponent bits set marks infinity or NaN; np.isfinite is many times slower on fp16.
+        magnitudes = np.frombuffer(data, np.uint16) & _ALL_BUT_SIGN
+        if magnitudes.item(magnitudes.argmax()) >= _EXPONENT:  # `max` takes longer to call than to compute.
             raise BadSample("its features hold values that are not finite")
         return np.ndarray(shape, np.float16, data)
 

@@ -172,9 +172,7 @@ class UniVLBuilder(Builder):
 
     @in_phases
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Phases[Bag]:
-        outline = stored.outline
-        yield
-        clips = draw_bag(outline, self.data.bag_size, self.data.min_clip_seconds, rng)
+        clips = draw_bag(stored.outline, self.data.bag_size, self.data.min_clip_seconds, rng)
         yield
         videos = read_views(self.reader, stored, [(clip.start, clip.end) for clip in clips], rng)
         yield
