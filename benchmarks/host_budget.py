@@ -114,6 +114,7 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
         "phase_seconds": phases,
         "launches": statistics.fmean(step.counts.launches for step in steps),
         "replays": statistics.fmean(step.counts.replays for step in steps),
+        "waits": statistics.median(step.counts.waits for step in steps),
         "steps_that_captured": sum(step.counts.captures > 0 for step in watch.steps),
         "compilations_after_warm_up": sum(step.compilations for step in watch.steps[_WARM_STEPS:]),
         "small_operators_a_second": _small_operators_a_second(),

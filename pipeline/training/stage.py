@@ -120,6 +120,8 @@ def fit_stage(
     )
     # Lightning's SIGTERM handler runs a collective, which hangs the job unless every rank got the signal.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    # It also broadcasts that handler's flag before every pass, and waits for the device to read it.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     run.watchdog.feed()
     with run.reporter.progress_bar(name, state):
         trainer.fit(module, datamodule=data)

@@ -174,7 +174,9 @@ class Replicated(Parallelism, DDPStrategy):
         DDP starts its reductions from the stream that it was made on. A graph adds to the gradients itself, so autograd
         would not make that stream wait for it, and a reduction could read gradients that are not finished.
         """
-        return DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
+        wrapped = DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
+        wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # Timing itself makes it wait for the device.
+        return wrapped
 
     def shard(self, network: Network) -> None:
         self._trained = [parameter for parameter in network.parameters() if parameter.requires_grad]

@@ -111,10 +111,25 @@ class Zero(Parallelism, DeepSpeedStrategy):
         # frozen. So the exact values are kept here: to set the masters, and to save the frozen tensors unchanged.
         tensors = named_tensors(network)
         self._exact = {name: tensor.detach().clone() for name, tensor in tensors.items() if not name.startswith(MEMORY)}
-        for layer in network.modules():
-            if isinstance(layer, Layer) and "forward" in vars(layer):
-                # A compiled layer is gathered whole, as hooks on its parts would cut its graph to pieces.
-                self._deepspeed.utils.set_z3_leaf_module(layer, True)
+        self._compiled = [layer for layer in network.modules() if isinstance(layer, Layer) and "forward" in vars(layer)]
+
+    def setup(self, trainer: Any) -> None:
+        """Under ZeRO 3 a compiled layer is gathered whole, as hooks on its parts would cut its graph to pieces.
+
+        It becomes a leaf only once the engine is made. Otherwise its gradients would be reduced after each call of it,
+        before they are complete, instead of by a hook on each parameter.
+        """
+        super().setup(trainer)
+        if not self.zero_stage_3:
+            return
+        parts = [part for layer in self._compiled for child in layer.children() for part in child.modules()]
+        on_parts = {number for part in parts for number in (*part._forward_pre_hooks, *part._forward_hooks)}
+        offload = self._engine.optimizer.parameter_offload
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            if handle.id in on_parts:
+                handle.remove()
+        for layer in self._compiled:
+            self._deepspeed.utils.set_z3_leaf_module(layer, True)
 
     def clip(self, adam: Adam) -> None:
         """The engine clips, and skips a step whose norm is not finite."""

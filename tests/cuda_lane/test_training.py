@@ -5,7 +5,7 @@ import logging
 import logging.handlers
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -31,7 +31,12 @@ SMALL_BATCH = {"stages.all.global_batch_size": 8, "stages.all.group_size": 2, "s
 UNCOMPILED = {"trainer.compile": False}
 WARM_STEPS = 2
 # Launches in a step of each tiny recipe on one GPU, whose layers outside graphs are not fused here. About 10% is spare.
-LAUNCHES = dict.fromkeys(MODELS, 1)
+LAUNCHES = {
+    **{"videobert": 500, "hero": 700, "clipbert": 440, "decembert": 600, "vlm": 1220},
+    **{"vatt": 1030, "victor": 1250, "cbt": 390, "actbert": 1010, "univl": 880},
+}
+DDP_TIMED_STEPS = 11
+"""In its first steps, DDP waits for the step before in order to time it."""
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Report:
     log: str
     contexts: frozenset
     collectives: int
+    kernels: int
 
     @property
     def steady(self):
@@ -81,7 +87,13 @@ class Train:
             )
         log.removeHandler(handler)
         text = "\n".join(record.getMessage() for record in handler.buffer)
-        return Report(watch.steps, text, cuda_lane.counts().contexts, cuda_lane.collective_digest())
+        return Report(
+            watch.steps,
+            text,
+            cuda_lane.counts().contexts,
+            cuda_lane.collective_digest(),
+            cuda_lane.counts().modules_loaded,
+        )
 
 
 def stopped_and_resumed(model, shards, out, overrides=None, inductor=False):
@@ -90,6 +102,12 @@ def stopped_and_resumed(model, shards, out, overrides=None, inductor=False):
     return [
         Train(f"{model}/tiny", shards, out, settings, callbacks, inductor) for callbacks in ([SignalDuring(1)], [])
     ], steps
+
+
+def waited(step, ddp=False):
+    """One event may be waited for: that of the step before, whose gradient norm is then read."""
+    events = step.counts.event_waits > 1 and not (ddp and step.stage_step <= DDP_TIMED_STEPS + 1)
+    return step.counts.waits or step.counts.pageable_uploads or events
 
 
 def assert_trained(outcomes, out, steps, replays=True, waits=False):
@@ -105,9 +123,9 @@ def assert_trained(outcomes, out, steps, replays=True, waits=False):
     for report in resumed:
         assert report.steady and not any(step.compilations for step in report.steady)
         # A step that meets a new shape captures it, and only that may wait.
-        usual = [step.counts for step in report.steady if not step.counts.captures]
-        assert usual and all(bool(counts.replays) == replays for counts in usual)
-        assert waits or not any(counts.waits or counts.pageable_uploads or counts.event_waits > 1 for counts in usual)
+        usual = [step for step in report.steady if not step.counts.captures]
+        assert usual and all(bool(step.counts.replays) == replays for step in usual)
+        assert waits or not [step for step in usual if waited(step, ddp=replays and len(resumed) > 1)]
     return resumed[0]
 
 
@@ -131,7 +149,8 @@ def test_a_tiny_recipe_trains_saves_and_resumes_with_no_wait_no_recompilation_an
 @pytest.mark.parametrize(
     ("model", "name", "inductor"),
     [
-        *(("hero", name, False) for name in ("ddp", "fsdp", "zero3")),
+        *(("vlm", name, False) for name in ("fsdp", "zero3")),
+        ("hero", "ddp", False),  # Some of its heads are idle in each step.
         *(pytest.param(model, name, True, marks=pytest.mark.acceptance) for model in MODELS for name in STRATEGIES),
     ],
 )
@@ -142,9 +161,10 @@ def test_two_ranks_under_each_strategy(narrated, tmp_path, model, name, inductor
 
 
 def test_inductor_builds_kernels_for_an_h100_that_a_graph_captures(features, tmp_path):
-    cases, steps = stopped_and_resumed("vlm", features, tmp_path, {"trainer.workers": 1}, inductor=True)
+    own = {"trainer.workers": 1, "stages.all.objectives": {"mtm": 1}, "stages.all.global_negatives": []}
+    cases, steps = stopped_and_resumed("vlm", features, tmp_path, own, inductor=True)
     report = assert_trained(cuda_lane.attempt(*cases), tmp_path, steps)
-    assert all(step.counts.replays == 2 and not step.counts.modules_loaded for step in report.steady)
+    assert report.kernels and not any(step.counts.modules_loaded for step in report.steady)
 
 
 class Meddling(Callback):
@@ -163,10 +183,13 @@ class Meddling(Callback):
 
 @pytest.mark.parametrize("fault", ["wait", "device", "recompilation"])
 def test_these_checks_can_fail(features, tmp_path, fault):
-    cases, steps = stopped_and_resumed("vlm", features, tmp_path, {"trainer.workers": 1})
-    cases[1].callbacks = [Meddling(fault)]
-    with pytest.raises(cuda_lane.LaneError if fault == "device" else AssertionError):
-        assert_trained(cuda_lane.attempt(*cases), tmp_path, steps)
+    cases, _ = stopped_and_resumed("vlm", features, tmp_path, UNCOMPILED | {"trainer.workers": 1})
+    plain, meddled = cuda_lane.attempt(cases[1], replace(cases[1], out=tmp_path / "other", callbacks=[Meddling(fault)]))
+    if fault == "device":
+        assert "Expected all tensors to be on the same device" in meddled.error
+    else:
+        seen = waited if fault == "wait" else lambda step: step.compilations
+        assert all(map(seen, meddled.value.steady)) and not all(map(seen, plain.value.steady))
 
 
 def as_first_of_eight(case):
@@ -175,7 +198,7 @@ def as_first_of_eight(case):
 
     class Stopping(WatchSteps):
         def on_train_batch_start(self, trainer, module, batch, index):
-            if len(self.steps) == 6:
+            if len(self.steps) == DDP_TIMED_STEPS + 4:
                 raise Enough
             super().on_train_batch_start(trainer, module, batch, index)
 
@@ -188,7 +211,7 @@ def as_first_of_eight(case):
 
 @pytest.mark.parametrize(
     ("model", "skipped", "most"),
-    [("univl", "joint", 1), ("univl", "encoders", 1), ("vlm", None, 1), ("actbert", None, 1)],
+    [("univl", "joint", 295), ("univl", "encoders", 840), ("vlm", None, 410), ("actbert", None, 1470)],
 )
 def test_a_paper_recipe_on_eight_gpus_is_one_pass_of_few_launches(tmp_path, model, skipped, most):
     """At the paper's depth and batch, which decide the launches, and narrow. ActBERT's groups are split."""
@@ -197,8 +220,8 @@ def test_a_paper_recipe_on_eight_gpus_is_one_pass_of_few_launches(tmp_path, mode
     shards = draw_shards(pipeline.load_recipe(f"{model}/paper", narrow), tmp_path)
     case = Train(f"{model}/paper", shards, tmp_path / "run", narrow | UNCOMPILED)
     steps = cuda_lane.run(partial(as_first_of_eight, case), devices=8)
-    usual = [step for step in steps[WARM_STEPS:] if not step.counts.captures]
-    assert usual and all(step.passes == 1 and step.counts.replays >= 2 and not step.counts.waits for step in usual)
+    usual = [step for step in steps[DDP_TIMED_STEPS:] if not step.counts.captures]
+    assert usual and all(step.passes == 1 and step.counts.replays >= 2 and not waited(step) for step in usual)
     assert max(step.counts.launches for step in usual) <= most
 
 

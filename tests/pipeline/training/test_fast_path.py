@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from datamodules.errors import UserError
 from pipeline.layers import graphs
@@ -221,13 +222,36 @@ def test_layers_compiled_by_inductor_drop_and_learn_alike_under_every_strategy(f
 
 
 @dataclass
+class Traced:
+    """Compiled into one node of autograd's graph, as by Inductor, but with torch's own kernels."""
+
+    case: ShortRun
+
+    def __call__(self):
+        compile = torch.compile
+        with patch.object(torch, "compile", lambda function, **_: compile(function, backend="aot_eager", dynamic=True)):
+            self.case()
+        assert counters["stats"]["unique_graphs"] and not counters["graph_break"], dict(counters["graph_break"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [m if m == "vlm" else pytest.param(m, marks=pytest.mark.acceptance) for m in MODELS])
+def test_compiled_layers_that_run_twice_in_a_pass_are_gathered_and_reduced_rightly(model, narrated, tmp_path):
+    settings = NO_DROPOUT | {"trainer.steps": 3, "stages.all.tasks": {}}
+    ShortRun(model, narrated, tmp_path / "one", settings)()
+    compiled = settings | ACCUMULATE | {"trainer.compile": True}
+    names = ["zero3"] if model == "vlm" else ["fsdp", "zero3"]
+    launch(2, *(Traced(ShortRun(model, narrated, tmp_path / name, compiled | STRATEGIES[name])) for name in names))
+    for name in names:
+        torch.testing.assert_close(curve(tmp_path / name), curve(tmp_path / "one"), rtol=1e-4, atol=1e-4)
+
+
+@dataclass
 class Hashed:
     case: Case
     compiles: bool
 
     def __call__(self):
-        from torch._dynamo.utils import counters
-
         calls, forward = [], FeedForward.forward
 
         def noted(self, states):
