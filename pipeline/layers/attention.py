@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -41,11 +42,20 @@ class Pattern:
     @classmethod
     def full(cls, queries: Packing, keys: Packing | None = None) -> Pattern:
         keys = keys or queries
-        return cls(queries, keys, keys.real[:, None, None, :], "full", int((queries.lengths * keys.lengths).sum()))
+        ours, theirs = queries.host_offsets, keys.host_offsets
+        if ours is None or theirs is None:
+            pairs = int((queries.lengths * keys.lengths).sum())
+        else:  # NumPy is several times quicker on such small arrays.
+            pairs = int(np.matmul(ours[1:] - ours[:-1], theirs[1:] - theirs[:-1], dtype=np.int64))
+        return cls(queries, keys, keys.real.view(keys.sequences, 1, 1, keys.longest), "full", pairs)
 
     @classmethod
     def causal(cls, tokens: Packing, prefix_lengths: Tensor | None = None) -> Pattern:
         """A token sees itself, earlier tokens, and the first `prefix_lengths[i]` tokens of its sequence."""
+        if prefix_lengths is None and tokens.host_offsets is not None and tokens.real.is_cpu:
+            lengths = np.diff(tokens.host_offsets).astype(np.int64)
+            mask = np.tri(tokens.longest, dtype=bool) | ~tokens.real.numpy()[:, None, :, None]
+            return cls(tokens, tokens, torch.from_numpy(mask), "causal", int(lengths @ (lengths + 1)) // 2)
         slots = torch.arange(tokens.longest)
         visible = (slots[None, :] <= slots[:, None])[None]
         if prefix_lengths is not None:

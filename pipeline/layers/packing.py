@@ -33,12 +33,12 @@ class Packing:
         if lengths.min() < 1:
             raise ValueError("every sequence needs at least one token")
         real = np.arange(lengths.max()) < lengths[:, None]
-        sequence, position = (np.ascontiguousarray(axis) for axis in real.nonzero())
-        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        starts, own, places, slots, mask = map(
-            torch.from_numpy, (offsets, sequence, position, np.flatnonzero(real), real)
-        )
-        return cls(starts, own, places, slots, mask, offsets)
+        (slots,), sequence = real.ravel().nonzero(), np.arange(len(lengths)).repeat(lengths)
+        offsets = np.zeros(len(lengths) + 1, np.int32)
+        offsets[1:] = lengths.cumsum()
+        position = slots - sequence * real.shape[1]
+        starts, own, places, flat, mask = map(torch.from_numpy, (offsets, sequence, position, slots, real))
+        return cls(starts, own, places, flat, mask, offsets)
 
     @classmethod
     def on_device(cls, lengths: Tensor, tokens: int, longest: int) -> Packing:
