@@ -147,17 +147,22 @@ def test_a_tiny_recipe_trains_saves_and_resumes_with_no_wait_no_recompilation_an
 
 
 @pytest.mark.parametrize(
-    ("model", "name", "inductor"),
+    ("model", "names", "inductor"),
     [
-        *(("vlm", name, False) for name in ("fsdp", "zero3")),
-        ("hero", "ddp", False),  # Some of its heads are idle in each step.
-        *(pytest.param(model, name, True, marks=pytest.mark.acceptance) for model in MODELS for name in STRATEGIES),
+        ("cbt", ["ddp", "fsdp", "zero3"], False),
+        *(pytest.param(model, list(STRATEGIES), False, marks=pytest.mark.acceptance) for model in MODELS),
+        pytest.param("vlm", ["ddp", "fsdp", "zero3"], True, marks=pytest.mark.acceptance),
     ],
+    ids=lambda value: value if isinstance(value, str) else str(len(value) if isinstance(value, list) else value),
 )
-def test_two_ranks_under_each_strategy(narrated, tmp_path, model, name, inductor):
-    cases, steps = stopped_and_resumed(model, narrated, tmp_path, STRATEGIES[name] | {"trainer.workers": 1}, inductor)
-    # DeepSpeed's engine reads the gradient's norm back in every step.
-    assert_trained(cuda_lane.attempt(*cases, ranks=2), tmp_path, steps, name == "ddp", waits=name.startswith("zero"))
+def test_two_ranks_under_each_strategy(narrated, tmp_path, model, names, inductor):
+    settings = {name: STRATEGIES[name] | {"trainer.workers": 1} for name in names}
+    runs = {name: stopped_and_resumed(model, narrated, tmp_path / name, settings[name], inductor) for name in names}
+    outcomes = iter(cuda_lane.attempt(*(case for cases, _ in runs.values() for case in cases), ranks=2))
+    for name, (_, steps) in runs.items():
+        # DeepSpeed's engine reads the gradient's norm back in every step.
+        pair = [next(outcomes), next(outcomes)]
+        assert_trained(pair, tmp_path / name, steps, replays=name == "ddp", waits=name.startswith("zero"))
 
 
 def test_inductor_builds_kernels_for_an_h100_that_a_graph_captures(features, tmp_path):
