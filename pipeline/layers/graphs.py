@@ -54,6 +54,8 @@ class Recorder:
     def record(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """What runs `function`'s kernels again, and the tensors that they write."""
         graph = torch.cuda.CUDAGraph()
+        # So that cuBLAS takes its workspace from the pool. One that graphs share is freed with the first to go.
+        torch._C._cuda_clearCublasWorkspaces()
         try:
             # Only this thread is held to the rules of a capture: the loader's goes on pinning memory.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -63,12 +65,14 @@ class Recorder:
             with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), None, self._stream, "thread_local"):
                 torch.zeros(1, device=self._device)
             raise
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
         return graph.replay, results
 
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, as cuBLAS keeps a workspace for each stream."""
+    """One for all captures, as the allocator reuses a block only on its own stream."""
     return torch.cuda.Stream(device)
 
 
@@ -134,7 +138,7 @@ class _Use:
 
     @property
     def taken(self) -> bool:
-        return (replay := self.taken_by()) is not None and not replay.done
+        return (replay := self.taken_by()) is not None and replay.captured is not None
 
     def make_room(self, tokens: int, device: torch.device) -> bool:
         """Smaller shapes fit in the memory of the largest, if that is captured first. So a larger one starts anew."""
@@ -219,24 +223,24 @@ class _Captured:
 
 @dataclass
 class _Replay:
-    captured: _Captured
+    captured: _Captured | None
+    """None after the backward pass, so that a loss which is kept does not keep a graph's memory."""
     rows: Sequence[int]
-    done: bool = False
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replay: _Replay, parts: Parts, *inputs_and_parameters: Tensor) -> tuple[Tensor, ...]:
+        assert replay.captured is not None
         ctx.replay = replay
         return tuple(replay.captured.forward(parts))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        replay = ctx.replay
-        if replay.done:
+        captured, ctx.replay.captured = ctx.replay.captured, None
+        if captured is None:
             raise RuntimeError("a CUDA graph's backward pass runs only once; use --trainer.cuda_graphs false")
-        replay.done = True
-        return None, None, *replay.captured.backward(upstream, replay.rows)
+        return None, None, *captured.backward(upstream, ctx.replay.rows)
 
 
 def _warm_up(layers: Sequence[_StandIn], inputs: StackInputs) -> None:

@@ -57,7 +57,8 @@ class Chooser:
     def choose(self, steps: int, starts_stage: bool = True) -> Choice:
         with closing(self.trials):
             choice = self._first_that_works()
-            if self.trials.device.type == "cpu" and self.trials.recipe.trainer.compile is None:
+            trainer = self.trials.recipe.trainer
+            if self.trials.device.type == "cpu" and trainer.compile is None and not trainer.deterministic:
                 return self._compiled_if_faster(choice, steps, starts_stage)
             return choice
 
@@ -112,10 +113,6 @@ class Chooser:
 
     def _compiled_if_faster(self, choice: Choice, steps: int, starts_stage: bool) -> Choice:
         trials, path = self.trials, choice.path
-        if trials.recipe.trainer.deterministic:
-            return replace(
-                choice, reasons=choice.reasons | {"trainer.compile": "false, as timing is not deterministic"}
-            )
         passes = steps * -(-self._share // choice.groups_per_pass)
         # A stage that began without a trial goes on without one, so that it goes on exactly.
         tried = self.cluster.on_first_rank(lambda: any(one["stage"] == trials.stage for one in self._read().values()))

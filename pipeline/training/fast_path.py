@@ -68,7 +68,7 @@ class Offer:
     @classmethod
     def of(cls, network: nn.Module, recipe: Recipe, device: torch.device, precision: Precision) -> Offer:
         asked, trainer = recipe.model.attention_kernel, recipe.trainer
-        kernel, why_kernel = _kernel(network, asked, device, precision)
+        kernel, why_kernel = _kernel(network, asked, trainer, device, precision)
         replays, why_replays = _replays(trainer, device)
         compiles, why_compiles = _compiles(trainer, device)
         best = FastPath(kernel, compiles, replays)
@@ -98,11 +98,15 @@ def layers_of(network: nn.Module) -> list[Layer]:
     return [module for root in roots for module in root.modules() if isinstance(module, Layer)]
 
 
-def _kernel(network: nn.Module, asked: Kernel, device: torch.device, precision: Precision) -> tuple[Kernel, str]:
+def _kernel(
+    network: nn.Module, asked: Kernel, trainer: TrainerConfig, device: torch.device, precision: Precision
+) -> tuple[Kernel, str]:
     if device.type != "cuda":
         return "sdpa", "sdpa, as the other kernels need a GPU"
     if asked in ("sdpa", "flex"):
         return asked, f"{asked}, as the recipe asks"
+    if asked == "auto" and trainer.deterministic:
+        return "sdpa", "sdpa, as torch may hand flash's calls to cuDNN, which does not promise to be deterministic"
     widths = sorted({part.head_width for part in attending_parts(network)})
     obstacles = {width: why for width in widths if (why := flash_obstacle(device, DTYPES[precision], width))}
     if not obstacles:
@@ -121,6 +125,8 @@ def _kernel(network: nn.Module, asked: Kernel, device: torch.device, precision: 
 def _compiles(trainer: TrainerConfig, device: torch.device) -> tuple[bool, str]:
     if trainer.compile is not None:
         return trainer.compile, f"{str(trainer.compile).lower()}, as the recipe asks"
+    if trainer.deterministic:
+        return False, "false, as compiling is chosen and tuned by timing, which is not deterministic"
     if device.type == "cuda":
         return True, "true, which fuses projections, norms, casts and dropout"
     return False, "false, as the stage is too short to earn back the time"

@@ -39,6 +39,8 @@ from pipeline.training.trials import Trials
 
 log = logging.getLogger("vidlang")
 
+_COMPILING_SECONDS = 1800
+"""What a trial may take, however short a timeout suits the steps."""
 _NEEDLESS_WARNINGS = (
     ".*module.s. in eval mode.*",  # A backbone always is.
     ".*GPU available but not used.*",
@@ -70,7 +72,7 @@ def fit_stage(
     network = trainable_network(model, recipe, name)
     offer = cluster.on_every_rank(lambda: Offer.of(network, recipe, cluster.device, precision))
     trials = trials_for(model, recipe, name, shards, reader, cluster.device, cluster.world_size)
-    chooser = Chooser(trials, offer, cluster, run.reporter.path, run.watchdog.feed)
+    chooser = Chooser(trials, offer, cluster, run.reporter.path, partial(run.watchdog.feed, _COMPILING_SECONDS))
     choice = chooser.choose(len(steps), starts_stage=state.step == steps.start)
     plan = replace(recipe.plan(name, cluster.world_size), groups_per_pass=choice.groups_per_pass)
     execution = replace(

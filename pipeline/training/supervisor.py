@@ -15,6 +15,7 @@ from torch import Tensor
 from datamodules.training_data import ForwardPass, Skip
 from pipeline.config.recipe import Recipe
 from pipeline.devices import Readout, peak_flops
+from pipeline.layers.attention import attending_parts
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.tokenizer import TextTokenizer
@@ -190,6 +191,8 @@ class Supervisor(Callback):
             # A whole copy lets each rank take any number of clips, where shards would need equal numbers of passes.
             whole = SavedModel(run.spec, module.parallelism.whole_weights(network), network.tokenizer)
             network = whole.build().to(run.cluster.device)
+            for copy, part in zip(attending_parts(network), attending_parts(module.network), strict=True):
+                copy.attention_kernel = part.attention_kernel  # The one that passed its check.
         result = run.validation.run(network.eval(), run.cluster, self._feeding_watchdog)
         module.network.train()
         run.scores = result.scores

@@ -17,12 +17,12 @@ class Watchdog:
     timeout_seconds: float
     signalled: bool = False
 
-    def feed(self) -> None:
+    def feed(self, at_least: float = 0) -> None:
         """Restart the timer. When it runs out, every thread's stack is printed and the process exits with 1.
 
         The timer is a native thread, so it fires even if the stuck code holds the interpreter's lock.
         """
-        faulthandler.dump_traceback_later(self.timeout_seconds, exit=True, file=_STANDARD_ERROR)
+        faulthandler.dump_traceback_later(max(self.timeout_seconds, at_least), exit=True, file=_STANDARD_ERROR)
 
     def rest(self) -> None:
         faulthandler.cancel_dump_traceback_later()

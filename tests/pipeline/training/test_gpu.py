@@ -6,13 +6,16 @@ from lightning.pytorch import Callback
 
 import pipeline
 from datamodules import ShardSet
+from pipeline.layers.dropout import drawing_as_if_compiled
+from tests.every_model import MODELS, ShortRun
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, SignalDuring
 from tests.support import assert_close_curves, assert_identical_runs, curve, lines, toy_arguments, train_toy, vidlang
 
 pytestmark = pytest.mark.gpu
 
 CUDA = {"trainer.accelerator": "cuda", "trainer.workers": 1}
-FP32 = NO_DROPOUT | CUDA | {"trainer.precision": "fp32"}
+EAGER = {"trainer.compile": False, "trainer.cuda_graphs": False}
+FP32 = NO_DROPOUT | CUDA | EAGER | {"trainer.precision": "fp32"}
 GRAPHS = {"trainer.cuda_graphs": True}
 
 
@@ -29,13 +32,36 @@ def losses(run):
 
 @pytest.mark.parametrize(
     "extra",
-    [{}, ACCUMULATE, {"trainer.compile": True}, GRAPHS, GRAPHS | ACCUMULATE],
+    [{}, ACCUMULATE, {"trainer.compile": True}, GRAPHS, GRAPHS | ACCUMULATE | {"trainer.compile": True}],
     ids=["eager", "cached", "compiled", "graphs", "graphs-cached"],
 )
 def test_a_gpu_follows_the_cpus_curve(features, tmp_path, on_cpu, extra):
     train_toy(features, tmp_path, FP32 | extra, val_shards=features)
     assert_close_curves(tmp_path, on_cpu, 1e-2)
     assert 0 < lines(tmp_path / "metrics.jsonl")[0]["mfu"] < 1
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_default_path_passes_its_check_and_trains_as_the_plain_one_does(model, narrated, tmp_path, caplog):
+    """With dropout on, over enough steps to meet several shapes. Three are compiled, to keep the suite short."""
+    settings = CUDA | {"trainer.steps": 12, "model.dropout": 0.1, "stages.all.groups_per_pass": None}
+    compiles = {} if model in ("univl", "vlm", "vatt") else {"trainer.compile": False}
+    with drawing_as_if_compiled(), caplog.at_level("INFO", "vidlang"):
+        ShortRun(model, narrated, tmp_path / "fast", settings | compiles)()
+        assert "replayed as CUDA graphs;" in caplog.text and "NOT USING" not in caplog.text
+        ShortRun(model, narrated, tmp_path / "plain", settings | EAGER | {"model.attention_kernel": "sdpa"})()
+    assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=0.05)
+
+
+def test_graphs_under_ddp_reduce_whole_gradients(features, tmp_path, on_cpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    vidlang("train", *toy_arguments(features, tmp_path, FP32 | GRAPHS), "--devices", 2)
+    assert_close_curves(tmp_path, on_cpu, 1e-2)
+
+
+def test_doctor_finds_nothing_wrong(tmp_path):
+    assert "failed" not in vidlang("doctor", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -51,8 +77,11 @@ def test_a_step_that_neither_logs_nor_saves_never_waits_for_the_device(features,
         def on_train_batch_start(self, trainer, module, *_):
             torch.cuda.set_sync_debug_mode("error" if module.state.step in (4, 5, 15, 16) else "default")
 
+    one_shape = {"stages.all.global_batch_size": 2}
     try:
-        assert train_toy(features, tmp_path, CUDA | {"trainer.log_every": 100}, callbacks=[Forbidding()]).finished
+        assert train_toy(
+            features, tmp_path, CUDA | one_shape | {"trainer.log_every": 100}, callbacks=[Forbidding()]
+        ).finished
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
