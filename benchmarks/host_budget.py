@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -26,11 +27,13 @@ from benchmarks.setting import markdown
 from datamodules import training_data
 from pipeline.measuring.drawn_shards import draw_shards
 from pipeline.models.registry import find_architecture
+from pipeline.training.trials import bytes_of
 from tests import cuda_lane
 from tests.cuda_lane.steps import Step, WatchSteps
 
 RANKS, BUDGETED_FLOPS_A_SECOND = 8, 0.40 * 989e12
-_WARM_STEPS, _TIMED_STEPS, _MOST_STEPS = 5, 20, 200
+_WARM_STEPS, _TIMED_STEPS, _MOST_STEPS = 5, 40, 300
+_MOST_READY_BYTES = 2**30
 _PHASES = ("forward", "backward", "update", "loop")
 
 
@@ -122,18 +125,23 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
 
 
 def _off_the_clock(load: Any, watch: WatchSteps, profiler: cProfile.Profile | None, *arguments: Any) -> Iterator[Any]:
-    """In a job, other processes make the batches, and another thread pins them."""
+    """In a job, other processes make the batches. Here many are made at once, so that few steps find cold caches."""
     passes = load(*arguments)
     while True:
         with watch.clock_stopped():
             if profiler:
                 profiler.disable()
-            if (one := next(passes, None)) is None:
-                return
-            one = one.pin_memory()
+            ready: deque[Any] = deque()
+            for one in passes:
+                ready.append(one.pin_memory())
+                if len(ready) == _TIMED_STEPS or len(ready) * bytes_of(one.batch) > _MOST_READY_BYTES:
+                    break
+        if not ready:
+            return
+        while ready:
             if profiler and len(watch.steps) >= _WARM_STEPS:
                 profiler.enable()
-        yield one
+            yield ready.popleft()
 
 
 def _decoding_once(builder_class: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -77,9 +77,15 @@ class Packing:
 
     def twice(self) -> Packing:
         """These sequences and then the same again."""
-        both = Packing.on_device(torch.cat([self.lengths] * 2), 2 * self.tokens, self.longest)
-        known = self.host_offsets
-        return both if known is None else replace(both, host_offsets=np.append(known, known[1:] + self.tokens))
+        known, tokens = self.host_offsets, self.tokens
+        return Packing(
+            torch.cat([self.offsets[:-1], self.offsets + tokens]),
+            torch.cat([self.sequence, self.sequence + self.sequences]),
+            torch.cat([self.position, self.position]),
+            torch.cat([self.slots, self.slots + self.real.numel()]),
+            torch.cat([self.real, self.real]),
+            None if known is None else np.append(known[:-1], known + tokens),
+        )
 
     def rows_of(self, sequences: range) -> slice:
         assert self.host_offsets is not None

@@ -65,7 +65,7 @@ class Chooser:
     def _first_that_works(self) -> Choice:
         for path in self.offer.paths:
             known = self._known_groups(path)
-            sizes, failure = self._on_all_ranks(partial(self._try, path, known[0] if known else None))
+            sizes, failure = self._on_all_ranks(partial(self._try, path, known[0] if known else None), path)
             if failure is None:
                 groups, why = known or self._settle_groups(path, min(sizes))
                 key = f"stages.{self.trials.stage}.groups_per_pass"
@@ -136,7 +136,7 @@ class Chooser:
             self._require_agreement(compiled)
             return after, trials.pass_seconds(plain, groups)  # Again, in case the host has grown busier.
 
-        times, failure = self._on_all_ranks(timed)
+        times, failure = self._on_all_ranks(timed, compiled)
         if failure is not None:
             self._warn(f"NOT USING {compiled}: {failure}")
             return {"compile": False, "reason": "false, as compiled layers failed their check"}
@@ -145,15 +145,15 @@ class Chooser:
         reason = f"{str(gains).lower()}, as a pass took {after:.3g} s compiled and {before:.3g} s uncompiled"
         return {"compile": gains, "reason": reason}
 
-    def _on_all_ranks(self, function: Callable[[], Any]) -> tuple[list[Any], str | None]:
-        """Every rank's result, and why it failed if it did anywhere. A fault of the data is no fault of a path."""
+    def _on_all_ranks(self, function: Callable[[], Any], path: FastPath) -> tuple[list[Any], str | None]:
+        """Every rank's result, and why it failed if it did anywhere. The data and the plain path must not fail."""
 
         def outcome() -> tuple[Any, str | None]:
             try:
                 return function(), None
-            except VidlangError:
-                raise
             except Exception as error:  # A compiler, a driver and a kernel can each raise anything.
+                if isinstance(error, VidlangError) or path == FastPath():
+                    raise
                 log.debug("a trial failed", exc_info=True)
                 return None, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 

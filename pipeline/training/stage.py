@@ -125,7 +125,8 @@ def fit_stage(
     # It also broadcasts that handler's flag before every pass, and waits for the device to read it.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     run.watchdog.feed()
-    with run.reporter.progress_bar(name, state):
+    # A rank has one device, and handing each backward pass to that device's thread costs the host milliseconds.
+    with run.reporter.progress_bar(name, state), torch.autograd.set_multithreading_enabled(False):
         trainer.fit(module, datamodule=data)
     strategy.release()
 

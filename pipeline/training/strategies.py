@@ -10,7 +10,6 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import devices
@@ -23,8 +22,6 @@ from pipeline.training.optimizer import MOMENTS, Adam
 from pipeline.weights import named_tensors
 
 _TYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-# Fewer launches: a stack's gradients are ready all at once, and without a hook DDP divides each parameter's apart.
-_ON_A_GPU: dict[str, Any] = {"bucket_cap_mb": 100, "ddp_comm_hook": allreduce_hook}
 
 
 class JoinedEnvironment(ClusterEnvironment):
@@ -164,7 +161,8 @@ class Replicated(Parallelism, DDPStrategy):
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
             broadcast_buffers=False,
-            **(_ON_A_GPU if cluster.device.type == "cuda" else {}),
+            # A graph's gradients are ready all at once, so small buckets would only add launches.
+            bucket_cap_mb=100 if cluster.device.type == "cuda" else None,
         )
         self.cluster, self.precision = cluster, precision
 
@@ -176,6 +174,8 @@ class Replicated(Parallelism, DDPStrategy):
         """
         wrapped = DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
         wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # Timing itself makes it wait for the device.
+        if self.cluster.device.type == "cuda":  # Without a hook, it divides each parameter's gradient apart.
+            wrapped._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
         return wrapped
 
     def shard(self, network: Network) -> None:

@@ -64,7 +64,7 @@ class Trials:
     def largest_pass(self, path: FastPath, most: int) -> int:
         """The groups in a pass that take `most` groups in the fewest passes that fit. 0 if not even one fits."""
         settings = self.recipe.stages[self.stage]
-        group_bytes = max(_bytes_of(self._batch(weights, 1, settings.group_size)) for weights in settings.each_task)
+        group_bytes = max(bytes_of(self._batch(weights, 1, settings.group_size)) for weights in settings.each_task)
         even = {-(-most // passes) for passes in range(1, most + 1)}
         sizes = sorted(size for size in even if size == 1 or size * group_bytes <= MOST_BATCH_BYTES)
         # The largest goes first, also because kernels are tuned for the sizes that they first meet.
@@ -179,7 +179,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _bytes_of(batch: Any) -> int:
+def bytes_of(batch: Any) -> int:
     tensors: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

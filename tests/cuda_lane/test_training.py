@@ -334,5 +334,5 @@ def test_fine_tuning_takes_the_fast_path_and_never_waits(model, tmp_path):
     ]
     for task, outcome in zip(CORE_TASKS, cuda_lane.attempt(*cases), strict=True):
         report = outcome.value
-        assert "NOT USING" not in report.log and "flash attention" in report.log
+        assert "NOT USING" not in report.log and ("flash attention" in report.log) == (model != "clipbert")
         assert not any(step.counts.waits for step in report.steady if not step.counts.captures), task
