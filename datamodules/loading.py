@@ -4,7 +4,8 @@ import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -41,15 +42,15 @@ def map_tensors(batch: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T
 
     Lightning's own helper leaves frozen dataclasses unchanged, without a word.
     """
-    done: dict[int, torch.Tensor] = {}
+    done: dict[int, Any] = {}
 
     def visit(value: Any) -> Any:
+        if (known := done.get(id(value))) is not None:
+            return known
         if isinstance(value, torch.Tensor):
-            if id(value) not in done:
-                done[id(value)] = function(value)
-            return done[id(value)]
-        if is_dataclass(value) and not isinstance(value, type):
-            return replace(value, **{field.name: visit(getattr(value, field.name)) for field in fields(value)})
+            return done.setdefault(id(value), function(value))
+        if (names := _field_names(type(value))) is not None:
+            return done.setdefault(id(value), type(value)(**{name: visit(getattr(value, name)) for name in names}))
         if isinstance(value, dict):
             return {key: visit(item) for key, item in value.items()}
         if isinstance(value, tuple | list):
@@ -57,6 +58,11 @@ def map_tensors(batch: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T
         return value
 
     return visit(batch)
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...] | None:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else None
 
 
 def to_device(batch: T, device: torch.device) -> T:
