@@ -49,8 +49,9 @@ def map_tensors(batch: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T
             return known
         if isinstance(value, torch.Tensor):
             return done.setdefault(id(value), function(value))
-        if (names := _field_names(type(value))) is not None:
-            return done.setdefault(id(value), type(value)(**{name: visit(getattr(value, name)) for name in names}))
+        kind: Any = type(value)
+        if (names := _field_names(kind)) is not None:
+            return done.setdefault(id(value), kind(**{name: visit(getattr(value, name)) for name in names}))
         if isinstance(value, dict):
             return {key: visit(item) for key, item in value.items()}
         if isinstance(value, tuple | list):
