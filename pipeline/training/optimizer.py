@@ -59,6 +59,7 @@ class Adam(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.config = config
+        self._keeps_gradients = False
         self._views: list[Tensor] = []
         self._bases: list[Tensor] = []
         self.begin_step(0, 0.0)
@@ -88,6 +89,7 @@ class Adam(torch.optim.Optimizer):
         return moments
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._keeps_gradients = not set_to_none
         if set_to_none:
             super().zero_grad()
         elif gradients := self._gradients():
@@ -127,12 +129,12 @@ class Adam(torch.optim.Optimizer):
         return loss
 
     def _gradients(self) -> list[Tensor]:
-        """Or, where they are views that fill DDP's buckets, those few tensors."""
+        """Or, where they are kept as views that fill DDP's buckets, those few tensors."""
         gradients = [
             gradient for group in self.param_groups for p in group["params"] if (gradient := p.grad) is not None
         ]
         if len(gradients) != len(self._views) or not all(map(operator.is_, gradients, self._views)):
-            if not gradients or any(gradient._base is None for gradient in gradients):
+            if not (self._keeps_gradients and gradients) or any(gradient._base is None for gradient in gradients):
                 return gradients
             bases: list[Any] = list({id(gradient._base): gradient._base for gradient in gradients}.values())
             if sum(base.numel() for base in bases) != sum(gradient.numel() for gradient in gradients):

@@ -23,6 +23,9 @@ ELSEWHERE = {
     "speed.md python": "tests/acceptance/test_speed.py runs it",
     "make ": "tests/acceptance/test_installation.py runs the demo, and the rest are these tests",
     "adding-a-model.md": "tests/pipeline/models/test_outside_model.py installs and trains the example",
+    "python -m benchmarks host": "tests/acceptance/test_speed.py runs it",
+    "python -m tests.cuda_lane": "tests/cuda_lane trains on it",
+    "doctor.md": "doctor's own tests run it, alone and through Slurm",
     "torchrun": "tests/launch/test_processes.py runs it on two nodes",
     "export TORCH": "the same",
 }

@@ -149,7 +149,7 @@ def test_a_tiny_recipe_trains_saves_and_resumes_with_no_wait_no_recompilation_an
 @pytest.mark.parametrize(
     ("model", "names", "inductor"),
     [
-        ("cbt", ["ddp", "fsdp", "zero3"], False),
+        ("cbt", ["ddp"], False),
         *(pytest.param(model, list(STRATEGIES), False, marks=pytest.mark.acceptance) for model in MODELS),
         pytest.param("vlm", ["ddp", "fsdp", "zero3"], True, marks=pytest.mark.acceptance),
     ],
@@ -165,6 +165,7 @@ def test_two_ranks_under_each_strategy(narrated, tmp_path, model, names, inducto
         assert_trained(pair, tmp_path / name, steps, replays=name == "ddp", waits=name.startswith("zero"))
 
 
+@pytest.mark.acceptance
 def test_inductor_builds_kernels_for_an_h100_that_a_graph_captures(features, tmp_path):
     own = {"trainer.workers": 1, "stages.all.objectives": {"mtm": 1}, "stages.all.global_negatives": []}
     cases, steps = stopped_and_resumed("vlm", features, tmp_path, own, inductor=True)

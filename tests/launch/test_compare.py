@@ -67,6 +67,7 @@ def marked_up(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_failed_run_stops_no_other_and_a_killed_comparison_continues(features, marked_up, tmp_path, capfd):
     """VATT needs pixels, which these shards lack."""
     tuning = {"recipe": "finetune/retrieval", "budget": {"steps": 2}}

@@ -59,11 +59,11 @@ def test_a_mistake_is_named(key, value, message):
         load_recipe("univl/tiny", {key: value})
 
 
-def test_too_few_groups_for_the_ranks_gives_overrides_that_work():
-    with pytest.raises(UserError, match=r"global_batch_size 64, or --stages.encoders.group_size 4 "):
-        load_recipe("univl/tiny").plan("encoders", 8)
-    for fix in ({"stages.encoders.global_batch_size": 64}, {"stages.encoders.group_size": 4}):
-        assert load_recipe("univl/tiny", fix).plan("encoders", 8).groups == 8
+def test_more_ranks_than_groups_share_them_and_keep_the_batch():
+    recipe = load_recipe("univl/tiny")
+    alone, shared = recipe.plan("encoders"), recipe.plan("encoders", 2 * recipe.plan("encoders").groups)
+    assert (shared.groups, shared.group_size, shared.passes) == (alone.groups, alone.group_size, 1)
+    assert shared.team_of(3) == range(2, 4) and shared.groups_of(3, 0) == range(1, 2)
 
 
 @given(st.integers(1, 500), st.integers(1, 500), st.integers(1, 2000))

@@ -31,6 +31,7 @@ def contents(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.acceptance
 def test_two_processes_on_one_host_and_one_on_another_write_the_bytes_of_one(videos, tmp_path, capfd):
     whole = pipeline.extract(videos, "tiny", tmp_path / "one", size=300, **TINY)
     flags = ["--backbone", "tiny", "--weights", "random", "--size", 300, "--out", tmp_path / "two", "--world_size", 2]

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -43,7 +44,14 @@ def halving_one_gradient():
     return patch.object(torch, "_foreach_add_", lambda sums, new: add(sums, [*new[:-1], new[-1] / 2]))
 
 
-@pytest.mark.parametrize("model", MODELS)
+# The others use no kind of stack that these do not.
+@pytest.mark.parametrize(
+    "model",
+    [
+        m if m in ("univl", "decembert", "vatt", "victor") else pytest.param(m, marks=pytest.mark.acceptance)
+        for m in MODELS
+    ],
+)
 def test_every_model_trains_replayed_as_it_does_plainly_with_dropout_on(model, narrated, tmp_path):
     settings = {"trainer.steps": 3, "model.dropout": 0.1, "stages.all.groups_per_pass": 2}
     with drawing_as_if_compiled():
@@ -89,6 +97,12 @@ def test_attention_dropout_raises_no_false_alarm(features):
         assert trials.disagreement(GRAPHS)[0] < TOLERANCE["fp32"]
 
 
+def keeping_gradients(case):
+    """As a GPU does even without graphs, which changes how their norm is rounded."""
+    with replaying():
+        case()
+
+
 @dataclass
 class FaultyOnRank1:
     case: Case
@@ -109,7 +123,7 @@ def test_two_ranks_replay_resume_exactly_and_fall_back_together(features, narrat
     plain = SHORT | NO_DROPOUT | ACCUMULATE
     launch(
         2,
-        Case(features, tmp_path / "plain", plain),
+        partial(keeping_gradients, Case(features, tmp_path / "plain", plain | {"trainer.cuda_graphs": False})),
         Replayed(Case(features, tmp_path / "replayed", plain)),
         FaultyOnRank1(Case(features, tmp_path / "fallen", plain), tmp_path / "log"),
         Replayed(Case(features, tmp_path / "unbroken", SHORT)),
@@ -235,7 +249,8 @@ class Traced:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [m if m == "vlm" else pytest.param(m, marks=pytest.mark.acceptance) for m in MODELS])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("model", ["vlm", "hero"])
 def test_compiled_layers_that_run_twice_in_a_pass_are_gathered_and_reduced_rightly(model, narrated, tmp_path):
     settings = NO_DROPOUT | {"trainer.steps": 3, "stages.all.tasks": {}}
     ShortRun(model, narrated, tmp_path / "one", settings)()

@@ -134,6 +134,7 @@ class ComparedWithTheLibrary:
 
 
 @pytest.mark.slow
+@pytest.mark.acceptance
 def test_any_number_of_ranks_reads_the_tensors_that_any_strategy_saved(features, tmp_path, unbroken):
     names = ("ddp", "fsdp", "zero3")
     compare = ComparedWithTheLibrary([folder_of(unbroken, 20), *(folder_of(tmp_path / name, 1) for name in names)])

@@ -77,6 +77,7 @@ def test_every_model_on_two_ranks_with_one_group_agrees_with_one_process_and_sha
 
 
 @pytest.mark.slow
+@pytest.mark.acceptance
 def test_uneven_teams_agree_under_every_strategy_resume_exactly_and_report_each_record_once(features, tmp_path):
     short = TWO_GROUPS | {"trainer.steps": 4}
     plain, keys = short | NO_DROPOUT, [RecordKeys(tmp_path / f"keys-{ranks}") for ranks in (1, 3)]
