@@ -25,8 +25,8 @@ from pipeline.training.trials import Trials, release_memory
 log = logging.getLogger("vidlang")
 
 CHOICES_NAME, _FORMAT, _VERSION = "choices.json", "vidlang-choices", 1
-SHORTEST_COMPILED_STAGE_SECONDS = 3600
-"""On a CPU. Compiling takes a few minutes, which a gain of some percent earns back in about this time."""
+SHORTEST_COMPILED_STAGE_SECONDS = 900
+"""On a CPU. Compiling takes about a minute, which a gain of some percent earns back in about this time."""
 FEWEST_COMPILED_PASSES = 500
 """Below this, a stage is not even timed."""
 _LEAST_GAIN = 0.03
