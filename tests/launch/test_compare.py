@@ -107,7 +107,8 @@ def test_a_failed_run_stops_no_other_and_a_killed_comparison_continues(features,
 
 @pytest.mark.acceptance
 def test_a_signal_stops_a_comparison_after_a_checkpoint(features, tmp_path):
-    plan = write_plan(tmp_path, models={"univl": UNIVL}, budget={"steps": 100_000})
+    uncompiled = UNIVL | {"overrides": TOY | {"trainer.compile": False}}
+    plan = write_plan(tmp_path, models={"univl": uncompiled}, budget={"steps": 100_000})
     run = tmp_path / "out" / "univl" / "seed-0" / "pretraining"
     with subprocess.Popen([*vidlang_command(), *arguments(plan, features, tmp_path / "out")]) as stopped:
         wait_for(lambda: steps_done(run))

@@ -142,7 +142,7 @@ def test_a_comparison_is_a_job_for_each_model_and_survives_a_requeue(cluster, fe
 
 @pytest.mark.acceptance
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, features, tmp_path, capfd):
-    job = submit(capfd, *toy_arguments(features, tmp_path, {"trainer.steps": 100_000}))
+    job = submit(capfd, *toy_arguments(features, tmp_path, {"trainer.steps": 100_000, "trainer.compile": False}))
     wait_for(lambda: steps_done(tmp_path) >= 3 or has_ended(job))
     ask("scancel", job)
     wait_for(lambda: has_ended(job), 90)
