@@ -183,10 +183,15 @@ def flash_obstacle(device: torch.device, dtype: torch.dtype, head_width: int) ->
     return None
 
 
-def attending_parts(network: nn.Module) -> list[Any]:
-    """The modules that have an `attention_kernel` and a `head_width`, those of the network's memory included."""
+def modules_with_memory(network: nn.Module) -> list[nn.Module]:
+    """With those of the network's memory, which lies outside the tree that `modules` walks."""
     roots = [root for root in (network, getattr(network, "memory", None)) if root is not None]
-    return [module for root in roots for module in root.modules() if hasattr(module, "attention_kernel")]
+    return [module for root in roots for module in root.modules()]
+
+
+def attending_parts(network: nn.Module) -> list[Any]:
+    """The modules that have an `attention_kernel` and a `head_width`."""
+    return [module for module in modules_with_memory(network) if hasattr(module, "attention_kernel")]
 
 
 @torch.compiler.assume_constant_result

@@ -13,7 +13,7 @@ from datamodules.errors import UserError
 from pipeline.config.sections import TrainerConfig
 from pipeline.devices import DTYPES, Precision
 from pipeline.layers import graphs
-from pipeline.layers.attention import Kernel, attending_parts, flash_obstacle
+from pipeline.layers.attention import Kernel, attending_parts, flash_obstacle, modules_with_memory
 from pipeline.layers.execution import Execution
 from pipeline.layers.stacks import Layer
 from pipeline.layers.vocabulary import unsliced_scores
@@ -39,7 +39,7 @@ class FastPath:
             part.attention_kernel = self.kernel
         if self.compile:
             _configure_compiler()
-        for layer in layers_of(network):
+        for layer in (module for module in modules_with_memory(network) if isinstance(module, Layer)):
             vars(layer).pop("forward", None)
             if self.compile:
                 # Only `forward`, so that the hooks with which FSDP and ZeRO gather a layer stay outside the graph.
@@ -91,11 +91,6 @@ class Offer:
                 self.reasons.items(), astuple(self.paths[0]), astuple(path), strict=True
             )
         }
-
-
-def layers_of(network: nn.Module) -> list[Layer]:
-    roots = [root for root in (network, getattr(network, "memory", None)) if root is not None]
-    return [module for root in roots for module in root.modules() if isinstance(module, Layer)]
 
 
 def _kernel(
