@@ -18,3 +18,7 @@ class BadSample(Exception):
 
 class StorageError(VidlangError):
     """Storage kept failing. This stops the run: it says nothing about the record being read."""
+
+
+class StorageOutage(StorageError):
+    """A store stayed away for longer than a job waits. It may come back, so the job is worth starting again."""

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from datamodules.errors import UserError, VidlangError
+from datamodules.errors import StorageOutage, UserError, VidlangError
 from launch import commands, exit_codes
 from launch.arguments import build_parser
 
@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except VidlangError as error:
         if _is_first_rank() or not error.on_every_rank:
             print(f"vidlang: {error}", file=sys.stderr)
+        if isinstance(error, StorageOutage):
+            return exit_codes.OUTAGE
         return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.GAVE_UP
     except BrokenPipeError:  # As after `| head`. Python would meet it again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

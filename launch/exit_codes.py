@@ -3,6 +3,8 @@
 MISTAKE = 2
 GAVE_UP = 3
 """Storage failed, too many steps were not finite, or a check of `doctor` failed."""
+OUTAGE = 69
+"""A store stayed away for too long. This is EX_UNAVAILABLE, and the launchers start the job again."""
 STOPPED = 75
 """A signal stopped the job after a checkpoint. This is EX_TEMPFAIL: the same command continues the run."""
 INTERRUPTED = 130
