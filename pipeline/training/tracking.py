@@ -18,9 +18,11 @@ from pipeline.config.sections import WandbConfig
 log = logging.getLogger("vidlang")
 
 STEP_KEY = "trainer/global_step"
+ID_NAME = "wandb_id"
 _EXAMPLES = 50
 _INIT_SECONDS = 60
 _FINISH_SECONDS = 120
+_PREEMPTED_SECONDS = 15
 
 
 def has_key() -> bool:
@@ -41,6 +43,7 @@ class Tracker:
         self._run: Any = None
 
     def open(self, folder: Path, run_id: str, recipe: dict[str, Any]) -> None:
+        self._attempt(lambda: (folder / ID_NAME).write_text(f"{run_id}\n"))
         mode = os.environ.get("WANDB_MODE", "online") if self._config.mode == "auto" else self._config.mode
         if mode == "disabled":
             return
@@ -88,13 +91,24 @@ class Tracker:
         if run is not None and self._config.log_checkpoints:
             self._attempt(upload)
 
-    def close(self, failed: bool) -> None:
+    def alert(self, title: str, text: str, severe: bool = False) -> None:
+        run = self._run
+        if run is not None:
+            self._attempt(lambda: run.alert(title[:64], text[:4096], "ERROR" if severe else "WARN", 0))
+
+    def rewind(self, step: int) -> None:
+        """The run went back to `step`, so later steps come again with other values."""
+        self.log(step, {"trainer/rolled_back": 1})
+
+    def close(self, failed: bool, preempted: bool = False) -> None:
         run, self._run = self._run, None
         if run is not None:
+            if preempted:
+                self._attempt(run.mark_preempting)
             # In a thread, because finishing waits for ever on a server that has gone away.
             finishing = threading.Thread(target=self._attempt, args=(lambda: run.finish(int(failed)),), daemon=True)
             finishing.start()
-            finishing.join(_FINISH_SECONDS)
+            finishing.join(_PREEMPTED_SECONDS if preempted else _FINISH_SECONDS)
 
     def _start(self, mode: Literal["online", "offline"], folder: Path, run_id: str, recipe: dict[str, Any]) -> None:
         import wandb
