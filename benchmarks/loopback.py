@@ -17,8 +17,10 @@ from yarl import URL
 
 from datamodules.parallel import die_with_parent
 
-Fault = Literal["fail", "cut", "stall", "whole"]
-"""503; half the body and a closed connection; half the body and silence; the whole file in place of a range."""
+Fault = Literal["fail", "deny", "reset", "cut", "stall", "whole", "hide_missing"]
+"""503 SlowDown; 403 AccessDenied; a closed connection; that after half the body; half the body and silence; the whole
+file in place of a range; 403 in place of 404, as from a bucket that may not be listed.
+"""
 
 
 @dataclass(frozen=True)
@@ -41,22 +43,36 @@ class Server:
 
 @contextmanager
 def serving(
-    source: Path | str, latency: float = 0.0, fault_at: Callable[[int, str], Fault | None] = lambda number, path: None
+    source: Path | str,
+    latency: float = 0.0,
+    fault_at: Callable[[int, str], Fault | None] = lambda number, path: None,
+    intercept: Callable[[web.Request], Fault | web.Response | None] = lambda request: None,
 ) -> Iterator[Server]:
-    """`source` is a folder, or the URL of a server to stand in front of. Requests are numbered from 1."""
+    """`source` is a folder, or the URL of a server to stand in front of. Requests are numbered from 1.
+
+    `intercept` sees the whole request, and may answer it.
+    """
     counts = multiprocessing.RawArray("q", 3)
 
     async def answer(request: web.Request) -> web.StreamResponse:
         counts[0] += 1
-        fault = fault_at(counts[0], request.path)
+        if isinstance(intercepted := intercept(request), web.Response):
+            return intercepted
+        fault = intercepted or fault_at(counts[0], request.path)
         counts[2] += fault is not None
         await asyncio.sleep(latency)
-        if fault == "fail":
-            return web.Response(status=503)
+        if fault == "reset" and request.transport:
+            request.transport.abort()
+        if fault in ("fail", "reset"):
+            return _refusal(503, "SlowDown")
+        if fault == "deny":
+            return _refusal(403, "AccessDenied")
         if isinstance(source, Path):
             status, headers, body = _from_disk(source / request.path[1:], request, whole=fault == "whole")
         else:
             status, headers, body = await _from_server(source, request)
+        if fault == "hide_missing" and status == 404:
+            return _refusal(403, "AccessDenied")
         response = web.StreamResponse(status=status, headers=headers)
         await response.prepare(request)
         broken = fault in ("cut", "stall")
@@ -81,6 +97,11 @@ def serving(
         finally:
             process.kill()
             process.join()
+
+
+def _refusal(status: int, code: str) -> web.Response:
+    text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+    return web.Response(status=status, text=text, content_type="application/xml")
 
 
 def _from_disk(path: Path, request: web.Request, whole: bool) -> tuple[int, dict[str, str], bytes]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.errors import BadSample, UserError
+from datamodules.errors import BadSample, StorageError, UserError
 from datamodules.heartbeat import waiting_for_storage
 from datamodules.limits import require_duration, require_size
 from datamodules.media import PICTURE_EXTENSIONS, SOUND_EXTENSIONS, probe, sound_seconds
@@ -96,6 +96,8 @@ def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:
         try:
             bad += folder.left_out(entry.name)
             records = [shard_set.read(number, record) for record in range(entry.records)]
+        except StorageError:
+            raise
         except UserError as error:
             bad.append(Problem(entry.name, str(error)))
             continue
@@ -104,7 +106,7 @@ def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:
             continue
         size, fault = entry.bytes, damaged.get(location)
         if fault:
-            size = 0 if fault == MISSING else storage.stat(location).size
+            size = 0 if fault == MISSING else storage.stat(location, patient=True).size
         cut = {stored.key for stored in records if max(map(sum, stored.members.values()), default=0) > size}
         if fault and not cut:
             bad.append(Problem(entry.name, f"it {fault}"))

@@ -77,7 +77,7 @@ class _CurrentStandardError(logging.Handler):
     """Looks the stream up for each line, because a progress bar replaces it to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if _is_first_rank():
+        if _is_first_rank() or getattr(record, "from_any_rank", False):
             print(self.format(record), file=sys.stderr, flush=True)
 
 

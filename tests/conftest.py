@@ -75,6 +75,21 @@ def unbroken(features, tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="session")
+def _s3_server(tmp_path_factory):
+    from tests.object_store import loopback_s3
+
+    with loopback_s3(tmp_path_factory.mktemp("s3") / "moto.log") as store:
+        yield store
+
+
+@pytest.fixture
+def s3(_s3_server):
+    """An S3 on loopback that this process and its children use. `s3.url` is an empty bucket of this test's own."""
+    with _s3_server.in_use():
+        yield _s3_server
+
+
 @pytest.fixture
 def without_java(monkeypatch):
     """METEOR takes ten seconds to start."""

@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import random
 import statistics
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from datamodules.errors import BadSample, UserError
+from datamodules.errors import AccessDenied, BadSample, StorageError, StorageOutage, UserError
 from datamodules.heartbeat import giving_way
 from datamodules.lazy import lazy
 from datamodules.media import VideoInfo, open_video
 from datamodules.parallel import ordered_map
 from datamodules.progress import with_progress
+from datamodules.redaction import without_secrets
 from datamodules.shards import storage
 from datamodules.shards.foreign import ForeignRecord, KeptIndex, Summary
 from datamodules.shards.index import ShardIndex, index_location, parse_index
 from datamodules.shards.job import UNFINISHED_NAME
 from datamodules.shards.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, VideoSummary
 from datamodules.shards.order import MAX_LANES, WINDOW_SHARDS
+from datamodules.shards.outages import in_threads
 from datamodules.shards.storage import Stat
 from datamodules.shards.stored import StoredRecord
-from datamodules.shards.stores import Store
+from datamodules.shards.stores import MISSING, Store
 from datamodules.shards.tars import Tar
 from datamodules.shards.writer import Problem
 
@@ -44,6 +48,13 @@ def open_folder(store: Store, names: list[str] | None = None) -> ShardFolder:
     try:
         content = store.read_file(MANIFEST_NAME)
     except FileNotFoundError:
+        content = None
+    except AccessDenied as error:
+        # So a store answers for a missing file if listing is not allowed, or if only the tars are signed.
+        if not names:
+            raise AccessDenied(f"{error}. If the tars have no manifest, name them with a brace pattern") from None
+        if not _lacks_indexes(store, names):
+            raise
         content = None
     if content is not None and (b'"vidlang-shards"' in content or not _lacks_indexes(store, names)):
         manifest = Manifest.parse(content, store.locate(MANIFEST_NAME))
@@ -63,7 +74,10 @@ def open_folder(store: Store, names: list[str] | None = None) -> ShardFolder:
 def _lacks_indexes(store: Store, names: list[str] | None) -> bool:
     """Tells another program's manifest from a damaged one of ours."""
     first = [index_location(name) for name in (names or store.tar_names())[:1]]
-    return bool(first) and not isinstance(store.stats(first)[first[0]], Stat)
+    try:
+        return bool(first) and not isinstance(store.stats(first)[first[0]], Stat)
+    except AccessDenied:
+        return True
 
 
 class ShardFolder:
@@ -81,9 +95,20 @@ class ShardFolder:
         """None also when that folder is gone: features stay usable after their videos are deleted."""
         if self.manifest.joins is None or self.store.is_piped:
             return None
+        store = Store(storage.join(self.location + self.store.signature, self.manifest.joins))
+        with suppress(StorageOutage):
+            if (folder := self._open_joined(store)) is not None:
+                return folder
+        self.store.wait_for_manifest()  # If that has gone as well, so has the mount of both.
+        with storage.patiently():
+            return self._open_joined(store)
+
+    def _open_joined(self, store: Store) -> ShardFolder | None:
         try:
-            return open_folder(Store(storage.join(self.location, self.manifest.joins)), list(self.entries))
-        except UserError:
+            return open_folder(store, list(self.entries))
+        except UserError as error:
+            if isinstance(error, StorageError):  # It may be there, and a run must not go on as if it were not.
+                raise
             return None
 
     @property
@@ -132,7 +157,10 @@ class ShardFolder:
 
     def damaged(self, entries: list[ShardEntry]) -> dict[str, str]:
         """The tars that are missing or of another size, each with the reason. Piped ones are checked as they come."""
-        stats = {} if self.store.is_piped else self.store.stats([entry.name for entry in entries])
+        stats = {} if self.store.is_piped else self.store.stats([entry.name for entry in entries], patient=True)
+        if missing := [name for name, stat in stats.items() if stat == MISSING]:
+            self.store.wait_for_manifest()
+            stats |= self.store.stats(missing, patient=True)
         return {
             self.store.locate(name): stat
             if isinstance(stat, str)
@@ -144,7 +172,7 @@ class ShardFolder:
     def _open(self, name: str) -> tuple[Tar, ShardIndex]:
         location = self.store.locate(index_location(name))
         try:
-            content = self.store.read_file(index_location(name))
+            content = self.store.read_listed(index_location(name))
         except FileNotFoundError as error:
             raise UserError(f"{location} is missing; copy each tar together with its index") from error
         return self.tar(name), parse_index(content, location, self.entries[name].digest)
@@ -168,7 +196,8 @@ class ForeignFolder(ShardFolder):
             faults.insert(0, f"{left_out} of the records cannot be used")
         if faults:
             more = f" ({len(faults) - 2} more tars are faulty)" * (len(faults) > 2)
-            log.warning(f"in {self.location}, {' and '.join(faults[:2])}{more}; `vidlang check` names each")
+            place = without_secrets(self.location)
+            log.warning(f"in {place}, {' and '.join(faults[:2])}{more}; `vidlang check` names each")
 
     @lazy
     def video(self) -> VideoSummary | None:
@@ -209,9 +238,16 @@ def _summaries(store: Store, names: list[str]) -> dict[str, Summary]:
         stats[name] = stat
     found = {name: kept for name, stat in stats.items() if (kept := KeptIndex(store, name).summary(stat))}
     if new := [name for name in names if name not in found]:
-        with ThreadPoolExecutor(_SCANNING_THREADS if store.is_remote and not store.is_piped else 1) as pool:
-            made = pool.map(lambda name: KeptIndex(store, name).make(stats[name]), new)
-            found |= zip(new, list(with_progress(made, "Indexing", len(new))), strict=True)
+
+        def index(name: str) -> Summary:
+            kept = KeptIndex(store, name)
+            return kept.summary(stats[name]) or kept.make(stats[name])
+
+        # Processes that open the set together each take the tars in another order, and so share the work.
+        random.SystemRandom().shuffle(new)
+        threads = _SCANNING_THREADS if store.is_remote and not store.is_piped else 1
+        with closing(in_threads(index, new, threads)) as made:
+            found.update(with_progress(made, "Indexing", len(new)))
     return {name: found[name] for name in names}
 
 

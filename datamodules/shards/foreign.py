@@ -104,14 +104,24 @@ class KeptIndex:
 
     def contents(self, summary: Summary) -> tuple[ShardIndex, list[Problem]]:
         if (found := self._read(summary.stat, whole=True)) is None:
-            raise UserError(f"the index of {self.store.locate(self.name)} has gone or changed; run the command again")
+            # The disk that it is on may have dropped. The tar gives the same index again, once that can be read.
+            found = self._scan(summary.stat)
+            if found[0] != summary:
+                raise UserError(f"{self.store.locate(self.name)} has changed while in use; run the command again")
         return ShardIndex(found[1]["records"]), [Problem(*problem) for problem in found[1]["left_out"]]
 
     def make(self, stat: Stat | None) -> Summary:
-        store, location = self.store, self.store.locate(self.name)
         if stat is None:
-            assert isinstance(store, PipeStore)
-            stat = store.stage(self.name)
+            assert isinstance(self.store, PipeStore)
+            stat = self.store.stage(self.name)
+        summary, body = self._scan(stat)
+        self._write(
+            f"{json.dumps({'format': FORMAT, 'version': FORMAT_VERSION, **asdict(summary)})}\n{json.dumps(body)}\n"
+        )
+        return summary
+
+    def _scan(self, stat: Stat) -> tuple[Summary, Any]:
+        store, location = self.store, self.store.locate(self.name)
         found = scan(store.tar(self.name, "", stat).reader({}), stat.size, location)
         if found.fault and isinstance(store, PipeStore):  # More likely the transfer's fault than the tar's.
             store.tar(self.name, "", stat).path.unlink(missing_ok=True)
@@ -119,16 +129,12 @@ class KeptIndex:
         digest = cache.name_for(found.records)[:16]
         summary = Summary(stat, len(found.records), digest, len(found.left_out), found.fault)
         body = {"records": found.records, "left_out": [(problem.key, problem.reason) for problem in found.left_out]}
-        self._write(
-            f"{json.dumps({'format': FORMAT, 'version': FORMAT_VERSION, **asdict(summary)})}\n{json.dumps(body)}\n"
-        )
-        return summary
+        return summary, body
 
     @property
     def _paths(self) -> list[Path]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vidlang" / "indexes"
-        location = self.store.locate(self.name)
-        name = cache.name_for(location, str(Path.cwd()) if self.store.is_piped else "")
+        name = cache.name_for(self.store.identify(self.name), str(Path.cwd()) if self.store.is_piped else "")
         cached = Path(os.environ.get("VIDLANG_INDEX_CACHE") or home).expanduser() / f"{name}.jsonl"
         return (
             [cached] if self.store.is_remote else [Path(self.store.location, ".vidlang", f"{self.name}.jsonl"), cached]

@@ -54,12 +54,17 @@ def stores_in(pattern: str) -> list[tuple[Store, str | None]]:
         return _piped(pattern, paths)
     stores: dict[str, Store] = {}
     found: list[tuple[Store, str | None]] = []
-    for path in paths:
+    for typed in paths:
+        path, signature = storage.split_query(typed)
+        if not path.endswith(".tar") and signature.endswith(".tar"):  # The query names the file: get?file=0.tar
+            path, signature = typed, ""
         if path.endswith((".tar.gz", ".tgz")):
             raise UserError(f"{path} is compressed; unpack it, or read it as 'pipe:gunzip -c {pattern}'")
         folder, name = posixpath.split(path) if path.endswith(".tar") else (path, None)
         if folder not in stores:
-            stores[folder] = Store(storage.absolute(folder))
+            stores[folder] = Store(storage.absolute(folder) + signature)
+        if name and signature:
+            stores[folder].signatures[name] = signature
         found.append((stores[folder], name))
     return found
 

@@ -14,13 +14,13 @@ import weakref
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from datamodules.errors import BadSample, UserError, VidlangError
 from datamodules.files import published
 from datamodules.heartbeat import giving_way, waiting_for_storage
 from datamodules.shards import cache, storage
+from datamodules.shards.failures import CommandFailed
 from datamodules.shards.index import Members
 from datamodules.shards.tars import Tar
 
@@ -57,7 +57,7 @@ def output_of(location: str, timeout: float) -> Generator[bytes, None, None]:
         if process.returncode:
             errors.seek(0)
             message = errors.read()[-_MESSAGE_BYTES:].decode(errors="replace").strip()
-            raise OSError(f"it exited with {process.returncode}: {message}")
+            raise CommandFailed(f"it exited with {process.returncode}: {message}")
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,16 @@ class PipedTar(Tar):
         return descriptor
 
     def _stage(self) -> int:
+        return storage.with_retries(self.location, self._try_to_stage, must_exist=self.expected is not None)
+
+    def _try_to_stage(self, timeout: float) -> int:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        # One fetch serves every worker of the host. Held for one attempt, or they would wait an outage out in turn.
         with self.path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # One fetch serves every worker of the host.
+            fcntl.flock(lock, fcntl.LOCK_EX)
             with suppress(FileNotFoundError):
                 return self._open_staged()
-            return storage.with_retries(self.location, self._download, must_exist=self.expected is not None)
+            return self._download(timeout)
 
     def _download(self, timeout: float) -> int:
         limit, digest = cache.limit_bytes(), hashlib.sha256()
@@ -120,10 +124,6 @@ class PipedTar(Tar):
                 raise OSError("it gave other bytes than when it was indexed")
             _evict(self.path.parent, limit - file.tell())
             return os.open(file.name, os.O_RDONLY)
-
-
-def read_small_file(location: str) -> bytes:
-    return storage.with_retries(location, partial(whole_output, location))
 
 
 def whole_output(location: str, timeout: float) -> bytes:

@@ -1,6 +1,5 @@
 """Finding the records of a tar that another program wrote, from its headers alone."""
 
-import io
 import posixpath
 import tarfile
 from collections import defaultdict
@@ -17,7 +16,9 @@ from datamodules.shards.writer import Problem, key_for
 _VIDEO_EXTENSIONS = frozenset(suffix[1:] for suffix in VIDEO_SUFFIXES)
 _TEXT_EXTENSIONS = ("txt", "json")
 # A record's texts and the next one's header usually come in one read.
-_BUFFER_BYTES = 2**13
+_LEAST_READ_BYTES, _MOST_READ_BYTES = 2**13, 2**23
+_WORTH_A_REQUEST_BYTES = 2**18
+"""To fetch this much in passing takes less time than to ask again for what lies behind it."""
 _MOST_PADDING_BYTES = 2**20
 """More than this after the end marker is a hole of zeros, as an unfinished download leaves, or a second tar."""
 
@@ -82,8 +83,28 @@ def _checked(spans: dict[str, list[tuple[int, int]]]) -> Members:
     return {extension: found[0] for extension, found in spans.items()}
 
 
+class _Window:
+    """Reads further and further ahead while the members are small, and steps over large ones."""
+
+    def __init__(self, read: storage.Read, size: int, longest_step: int) -> None:
+        self._read, self._size, self._longest_step = read, size, longest_step
+        self._start, self._content = 0, b""
+        self._last = self._small_steps_since = 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset - self._last <= self._longest_step:
+            self._small_steps_since = offset
+        self._last = offset
+        if not self._start <= offset <= self._start + len(self._content) - size:
+            # Never more than the run of small members so far, which bounds what is fetched in vain.
+            ahead = min(max(offset - self._small_steps_since, _LEAST_READ_BYTES), _MOST_READ_BYTES)
+            self._start, self._content = offset, self._read(offset, min(max(size, ahead), self._size - offset))
+        return self._content[offset - self._start : offset - self._start + size]
+
+
 def _headers(read: storage.Read, size: int, location: str) -> tuple[list[tarfile.TarInfo], str | None]:
-    file = io.BufferedReader(storage.RangeFile(read, 0, size), _BUFFER_BYTES)
+    is_remote = storage.is_remote(location) and not location.startswith("pipe:")
+    file = storage.RangeFile(_Window(read, size, _WORTH_A_REQUEST_BYTES if is_remote else 0).read, 0, size)
     try:
         tar = tarfile.TarFile(fileobj=file)
     except tarfile.TarError as error:

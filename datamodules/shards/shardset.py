@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from datamodules.errors import UserError
+from datamodules.redaction import without_secrets
 from datamodules.shards.folders import ShardFolder, open_folder
 from datamodules.shards.manifest import Extractor, ShardEntry, StreamKind, VideoSummary
 from datamodules.shards.mixture import CYCLE, MixedOrder, slots_for
@@ -28,8 +29,10 @@ class ShardSet:
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.location = os.fspath(location)
-        self._datasets = datasets_in(self.location)
+        self.given_location = os.fspath(location)
+        """What opens these shards again. `location` is for printing and storing, and hides any signature."""
+        self.location = without_secrets(self.given_location)
+        self._datasets = datasets_in(self.given_location)
         named = [stores_in(dataset.pattern) for dataset in self._datasets]
         self.folders = _open_folders([one for some in named for one in some])
         self.shards: list[tuple[ShardFolder, ShardEntry]] = []
@@ -88,7 +91,7 @@ class ShardSet:
     def describe_mixture(self) -> list[str]:
         slots = slots_for(self._weights).tolist() if self._weights else []
         return [
-            f"  {count / CYCLE:.1%} of each batch from the {counts.sum()} records of {dataset.pattern}"
+            without_secrets(f"  {count / CYCLE:.1%} of each batch from the {counts.sum()} records of {dataset.pattern}")
             for count, counts, dataset in zip(slots, self._counts_by_dataset, self._datasets, strict=False)
         ]
 
@@ -149,9 +152,11 @@ class ShardSet:
 
 def _open_folders(named: list[tuple[Store, str | None]]) -> dict[str, ShardFolder]:
     names: dict[str, list[str | None]] = {}
+    stores = {store.location: store for store, _ in named}
     for store, name in named:
         names.setdefault(store.location, []).append(name)
-    stores = {store.location: store for store, _ in named}
+        if name in store.signatures:
+            stores[store.location].signatures[name] = store.signatures[name]
     return {
         location: open_folder(stores[location], None if None in some else [name for name in some if name])
         for location, some in names.items()

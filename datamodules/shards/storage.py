@@ -1,21 +1,23 @@
-"""Reads from a local path or an fsspec URL, with timeouts and retries."""
+"""Files at a local path or an fsspec URL, with timeouts, and with retries that outlast an outage."""
 
 from __future__ import annotations
 
 import io
 import os
 import posixpath
-import time
+import secrets
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import fsspec
-
-from datamodules.errors import BadSample, StorageError, UserError, VidlangError
-from datamodules.heartbeat import giving_way, waiting_for_storage
+from datamodules.errors import BadSample, UserError
+from datamodules.shards import clients
+from datamodules.shards.clients import is_web
+from datamodules.shards.outages import patiently as patiently
+from datamodules.shards.outages import retrying
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -24,11 +26,12 @@ T = TypeVar("T")
 Read = Callable[[int, int], bytes]
 """Gives the bytes of a tar at an offset, of exactly a size."""
 
-RETRY_DELAYS_SECONDS = (0.1, 0.5, 2.0, 8.0, 20.0, 30.0, 60.0)
 TIMEOUT_SECONDS = 15.0
-_BRIEF_RETRIES = 4
+_MOST_TIMEOUTS = 8
 _LISTING_TIMEOUTS = 10
-_VERSION_KEYS = ("ETag", "etag", "Last-Modified", "mtime", "created")
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "xet_hash", "Last-Modified", "mtime", "created")
+_BUCKET_SCHEMES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
+_VERBS = {"ls": "list", "find": "list", "rm": "remove", "rm_file": "remove", "mv": "move", "pipe_file": "write"}
 _PIPE_ADVICE = "fetch whole tars instead, as in 'pipe:curl -fsS URL/shard-{000000..000009}.tar'"
 
 
@@ -36,26 +39,70 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
-def is_web(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
+def split_query(location: str) -> tuple[str, str]:
+    """A web URL's query comes with its question mark. Elsewhere that is part of a name."""
+    path, mark, query = location.partition("?") if is_web(location) else (location, "", "")
+    return path, mark + query
 
 
 def absolute(location: str) -> str:
-    location = location.removeprefix("file://")
-    return location.rstrip("/") if is_remote(location) else str(Path(location).expanduser().resolve())
+    location, query = split_query(location.removeprefix("file://"))
+    return location.rstrip("/") + query if is_remote(location) else str(Path(location).expanduser().resolve())
 
 
 def join(folder: str, name: str) -> str:
-    """`name` inside `folder`, unless it is a whole path or URL itself."""
+    """`name` inside `folder`, unless it is a whole path or URL itself. It gets the folder's signature."""
     if is_remote(name):
         return name
+    folder, query = split_query(folder)
     scheme, separator, path = folder.rpartition("://")
-    return scheme + separator + posixpath.normpath(posixpath.join(path, name))
+    return scheme + separator + posixpath.normpath(posixpath.join(path, name)) + query
 
 
 def exists(location: str) -> bool:
-    filesystem, path = _filesystem_of(location)
-    return filesystem.exists(path)
+    """False only if the store says so. fsspec's own answer is False during an outage too."""
+    try:
+        call("info", location)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def call(method: str, location: str, *arguments: Any, **options: Any) -> Any:
+    """Any method of the fsspec file system at `location`, on a fresh view of it, with a timeout and retries.
+
+    It must be safe to repeat: an attempt that failed may have taken effect.
+    """
+    if method == "exists":
+        return exists(location)
+    timeouts = _LISTING_TIMEOUTS if method in ("ls", "find", "rm") else 1
+    return with_retries(
+        location,
+        lambda timeout: clients.call(method, location, timeouts * timeout, *arguments, **options),
+        verb=_VERBS.get(method, "reach"),
+    )
+
+
+def make_folder(location: str) -> None:
+    """Make sure that files can be written in this folder. A bucket is never created."""
+
+    def attempt(timeout: float) -> None:
+        if not is_remote(location):
+            Path(location).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=location).close()
+            return
+        if _BUCKET_SCHEMES.isdisjoint(location.partition("://")[0].split("::")):
+            clients.call("makedirs", location, timeout, exist_ok=True)
+        # A policy may allow writing under a prefix, and nothing that would tell whether its bucket exists.
+        clients.call("pipe_file", probe, timeout, b"probe")
+        clients.call("rm_file", probe, timeout)
+
+    probe = join(location, f".probe-{secrets.token_hex(4)}")
+    try:
+        with_retries(location, attempt, verb="write to")
+    except (FileNotFoundError, FileExistsError) as error:
+        cause = "its bucket or parent does not exist" if is_remote(location) else "a part of that path is no folder"
+        raise UserError(f"could not write to {location}: {cause}; correct it, or name another folder") from error
 
 
 class Stat(NamedTuple):
@@ -64,84 +111,66 @@ class Stat(NamedTuple):
     """Changes with the content, as far as the store tells."""
 
 
-def stat(location: str) -> Stat:
-    """Raises FileNotFoundError at once if there is no such file."""
+def stat(location: str, must_exist: bool = False, patient: bool = False) -> Stat:
+    """Raises FileNotFoundError at once if there is no such file, unless it `must_exist`."""
     if not is_remote(location):
-        found = os.stat(location)  # noqa: PTH116 (a Path takes longer than the call, and a set can have 100,000 tars)
-        return Stat(found.st_size, str(found.st_mtime_ns))
-    return _stat_of(with_retries(location, partial(_call, "info", location)), location)
+        with suppress(OSError):  # Preparing to retry takes longer than the call, and a set can have 100,000 tars.
+            return _stat(location, 0)
+    return with_retries(location, partial(_stat, location), must_exist, patient)
 
 
-def list_folder(location: str) -> dict[str, Stat]:
+def list_folder(location: str, patient: bool = False) -> dict[str, Stat]:
     """The files in a folder on disk or in an object store, by name."""
-    listing = with_retries(location, lambda timeout: _call("ls", location, _LISTING_TIMEOUTS * timeout, detail=True))
+
+    def attempt(timeout: float) -> list[dict[str, Any]]:
+        return clients.call("ls", location, _LISTING_TIMEOUTS * timeout, detail=True)
+
+    listing = with_retries(location, attempt, patient=patient, verb="list")
     return {posixpath.basename(f["name"]): _stat_of(f, location) for f in listing if f["type"] != "directory"}
 
 
-def read_file(location: str) -> bytes:
+def read_file(location: str, patient: bool = False) -> bytes:
     """A whole small file. Raises FileNotFoundError at once if there is none."""
     if is_remote(location):
-        return with_retries(location, partial(_call, "cat_file", location))
-    return with_retries(location, lambda _: Path(location).read_bytes())
+        return with_retries(location, partial(clients.fetch, "cat_file", location), patient=patient)
+    return with_retries(location, lambda _: Path(location).read_bytes(), patient=patient)
 
 
 def read_range(location: str, start: int, size: int) -> bytes:
     return with_retries(location, partial(_read_range, location, start, size), must_exist=True) if size else b""
 
 
-def with_retries(location: str, attempt: Callable[[float], T], must_exist: bool = False) -> T:
+def with_retries(
+    location: str, attempt: Callable[[float], T], must_exist: bool = False, patient: bool = False, verb: str = "read"
+) -> T:
     """Call `attempt` with a timeout in seconds, which grows with each try.
 
-    A file that `must_exist` is part of a run under way, and is worth more patience than a path that was just typed.
+    A path that was just typed gets a few seconds. The whole outage is waited for if the caller is `patient` because
+    the store has answered before, or if the file `must_exist` because a job is reading it.
     """
-    delays = RETRY_DELAYS_SECONDS if must_exist else RETRY_DELAYS_SECONDS[:_BRIEF_RETRIES]
-    with waiting_for_storage():
-        for number in range(len(delays) + 1):
-            try:
-                return attempt(TIMEOUT_SECONDS * (1 + number))
-            except (BadSample, VidlangError):
-                raise
-            except Exception as error:  # Each fsspec backend raises its own client's errors.
-                if not must_exist and _is_missing(error, location):
-                    raise FileNotFoundError(location) from error
-                failure = error.__cause__ or error
-            if number < len(delays):
-                with giving_way():
-                    time.sleep(delays[number])
-    raise StorageError(f"could not read {location} in {len(delays) + 1} attempts: {failure!r}") from failure
+
+    def numbered(number: int) -> T:
+        return attempt(TIMEOUT_SECONDS * min(1 + number, _MOST_TIMEOUTS))
+
+    return retrying(verb, location, numbered, must_exist, patient)
 
 
-def _is_missing(error: Exception, location: str) -> bool:
-    if is_web(location) and error.__cause__:  # fsspec calls any failure to get a URL's size a missing file.
-        return getattr(error.__cause__, "status", None) == HTTPStatus.NOT_FOUND
-    return isinstance(error, FileNotFoundError | NotADirectoryError)
-
-
-def _filesystem_of(location: str) -> tuple[Any, str]:
-    try:
-        return fsspec.url_to_fs(location)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"cannot open {location}: {error}") from error
-
-
-def _call(method: str, location: str, timeout: float, **arguments: Any) -> Any:
-    filesystem, path = _filesystem_of(location)
-    filesystem.invalidate_cache()
-    if filesystem.async_impl:  # HTTP, S3, GCS and Azure. The others cannot be interrupted.
-        arguments["timeout"] = timeout
-    with giving_way():
-        return getattr(filesystem, method)(path, **arguments)
+def _stat(location: str, timeout: float) -> Stat:
+    if is_remote(location):
+        return _stat_of(clients.fetch("info", location, timeout), location)
+    found = os.stat(location)  # noqa: PTH116 (a Path takes longer than the call)
+    return Stat(found.st_size, str(found.st_mtime_ns))
 
 
 def _stat_of(details: dict[str, Any], location: str) -> Stat:
     if details["size"] is None:
         raise UserError(f"the server gives no size for {location}; {_PIPE_ADVICE}")
-    return Stat(details["size"], next((str(details[key]) for key in _VERSION_KEYS if key in details), ""))
+    return Stat(details["size"], next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), ""))
 
 
 def _read_range(location: str, start: int, size: int, timeout: float) -> bytes:
     if is_remote(location):
-        data = _call("cat_file", location, timeout, start=start, end=start + size)
+        data = clients.fetch("cat_file", location, timeout, start=start, end=start + size)
     else:
         with open(location, "rb", buffering=0) as file:  # noqa: PTH123
             data = os.pread(file.fileno(), size, start)
@@ -149,8 +178,8 @@ def _read_range(location: str, start: int, size: int, timeout: float) -> bytes:
         return data
     if len(data) > size:
         raise UserError(f"the server of {location} does not serve byte ranges; {_PIPE_ADVICE}")
-    if stat(location).size < start + size:
-        raise BadSample(f"{posixpath.basename(location)} is truncated before the end of this record")
+    if _stat(location, timeout).size < start + size:
+        raise BadSample(f"{posixpath.basename(split_query(location)[0])} is truncated before the end of this record")
     raise OSError(f"asked for {size} bytes and got {len(data)}")
 
 

@@ -71,7 +71,7 @@ def in_processes(work: Work, source: ShardSet, out: Path, share: Share, devices:
             # These parts make up exactly this host's share, so hosts need not have as many devices as each other.
             part = Share(share.rank + share.world_size * number, share.world_size * len(devices))
             try:
-                pipe.send((work, source.location, device, part))
+                pipe.send((work, source.given_location, device, part))
             except OSError:
                 break  # It has died, which `_attend` reports.
         for _ in with_progress(_attend(running, reports), f"Extracting on {len(devices)} devices", total):

@@ -54,8 +54,9 @@ def store(maker: StreamMaker, out: Path, share: Share, on_record: Callable[[], N
             log.warning(f"{empty} of the {facts['has_texts'].total()} videos have no {kind}{remedy}")
         (folder,) = source.folders
         joins = folder if storage.is_remote(folder) else os.path.relpath(folder, out.resolve())
-        # A stored file never names a command to run.
-        return Manifest(shards, streams={maker.stream: extractor}, joins=None if source.is_piped else joins)
+        # A stored file never names a command to run, nor holds a signature or a password.
+        can_join = not source.is_piped and source.location == source.given_location
+        return Manifest(shards, streams={maker.stream: extractor}, joins=joins if can_join else None)
 
     made_by = {key: value for key, value in asdict(extractor).items() if key != "class_names"}
     settings = {**made_by, "stream": maker.stream, **maker.settings, "inputs": digest_of([entries, source.video])}

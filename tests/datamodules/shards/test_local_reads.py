@@ -9,7 +9,7 @@ import pytest
 from datamodules import Record, ShardSet
 from datamodules.clip_readers import FeatureReader, RowGrid
 from datamodules.errors import BadSample
-from datamodules.shards import storage, tars
+from datamodules.shards import tars
 from datamodules.shards.manifest import Extractor, Manifest
 from datamodules.shards.stored import FeatureRows
 from datamodules.shards.writer import encode_features, write_shard
@@ -50,7 +50,6 @@ def test_a_read_that_fails_is_tried_again_on_a_new_descriptor(tmp_path, monkeypa
         return pread(*arguments)
 
     monkeypatch.setattr(os, "pread", failing)
-    monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0,) * 7)
     assert np.array_equal(READER.read(shards[0], [(5, 10.5)], None)[0], rows[5:11]) and not failures
 
 

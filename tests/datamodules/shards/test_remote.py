@@ -1,10 +1,8 @@
 """Shards behind HTTP, S3 and commands, from servers on loopback that misbehave."""
 
 import json
-import os
 import shlex
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -17,18 +15,17 @@ import pipeline
 from benchmarks.data_scale import empty_cache, fetched_by_ranks
 from benchmarks.loopback import serving
 from datamodules import Record, ShardSet, StorageError, UserError, check
-from datamodules.shards import cache, storage
+from datamodules.errors import StorageOutage
+from datamodules.shards import cache, outages, storage
 from datamodules.shards.manifest import Extractor, Manifest
 from datamodules.shards.writer import encode_features, write_shard
 from tests.datamodules.samples import drawn_from
-from tests.processes import started
-from tests.ranks import free_port
-from tests.support import assert_identical_runs, lines, train_toy, wait_for, write_feature_shards
+from tests.support import assert_identical_runs, lines, train_toy, write_feature_shards
 
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0,) * 7)
+    monkeypatch.setattr(outages, "_FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(storage, "TIMEOUT_SECONDS", 0.5)
 
 
@@ -86,38 +83,25 @@ def test_such_a_server_gives_the_run_that_the_disk_does(features, tmp_path, unbr
 
 
 @pytest.mark.slow
-def test_such_an_s3_server_gives_the_run_that_the_disk_does(features, videos, tmp_path, unbroken, monkeypatch):
-    import fsspec
-
-    port = free_port()
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    dummies = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "DEFAULT_REGION": "us-east-1"}
-    for name, value in (dummies | {"EC2_METADATA_DISABLED": "true", "CONFIG_FILE": os.devnull}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+def test_such_an_s3_server_gives_the_run_that_the_disk_does(s3, features, videos, tmp_path, unbroken, monkeypatch):
     monkeypatch.setattr(storage, "TIMEOUT_SECONDS", 2)
-    direct, log = f"http://127.0.0.1:{port}", tmp_path / "moto.log"
-    with started([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], log):
-        wait_for(lambda: "Running on" in log.read_text())
-        store = fsspec.filesystem("s3", endpoint_url=direct)
-        store.mkdir("bucket")
-        store.put(str(features), "bucket/features", recursive=True)
-        store.put([str(tar) for tar in videos.glob("*.tar")], "bucket/bare/")
-        with serving(direct, fault_at=unreliable) as server:
-            monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-            train_toy("s3://bucket/features", tmp_path / "run", {"trainer.workers": 1})
-            assert drawn_from("s3://bucket/bare", workers=1) == drawn_from(videos)
-            assert server.faults >= 8
+    s3.files.put(str(features), f"{s3.url}/features", recursive=True)
+    s3.files.put([str(tar) for tar in videos.glob("*.tar")], f"{s3.url}/bare/")
+    with serving(s3.endpoint, fault_at=unreliable) as server, s3.in_use(server.url, new_bucket=False):
+        train_toy(f"{s3.url}/features", tmp_path / "run", {"trainer.workers": 1})
+        assert drawn_from(f"{s3.url}/bare", workers=1) == drawn_from(videos)
+        assert server.faults >= 8
     assert_identical_runs(tmp_path / "run", unbroken)
 
 
 @pytest.mark.parametrize(("kind", "workers"), [("features", 1), ("videos", 0)])
 def test_a_storage_failure_stops_the_run_and_blames_no_record(request, tmp_path, monkeypatch, kind, workers):
     monkeypatch.setenv("VIDLANG_CACHE_GB", "0")
+    monkeypatch.setattr(outages, "outage_seconds", lambda: 0.3)
     fails = lambda number, path: "fail" if (tmp_path / "config.yaml").exists() else None  # noqa: E731
     with (
         serving(request.getfixturevalue(kind), fault_at=fails) as server,
-        pytest.raises(StorageError, match=r"could not read .* in 8 attempts"),
+        pytest.raises(StorageOutage, match=r"could not read .* seconds: the server answered 503"),
     ):
         train_toy(server.url, tmp_path, {"trainer.workers": workers})
     assert not lines(tmp_path / "skipped.jsonl")
@@ -128,12 +112,14 @@ def test_waiting_for_a_server_is_no_hang(videos):
         assert drawn_from(server.url, 1, workers=1, decode_deadline=1) == drawn_from(videos, 1)
 
 
-def test_a_missing_tar_is_told_from_a_failing_server_and_from_one_without_ranges(features, tmp_path):
+def test_a_missing_tar_is_told_from_a_failing_server_and_from_one_without_ranges(features, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIDLANG_OUTAGE_SECONDS", "0.3")
     folder = shutil.copytree(features, tmp_path / "copy")
     (folder / "shard-000002.tar").unlink()
     with serving(folder, fault_at=lambda number, path: "fail" if "5.tar" in path else "whole") as server:
-        reasons = ShardSet(server.url).damaged_shards().values()
-        assert [reason.split(" (")[0] for reason in reasons] == ["is missing", "is unreachable"]
+        assert list(ShardSet(server.url + "/shard-00000{1,2}.tar").damaged_shards().values()) == ["is missing"]
+        with pytest.raises(StorageOutage, match=r"shard-000005\.tar"):
+            ShardSet(server.url).damaged_shards()
         with pytest.raises(UserError, match="does not serve byte ranges"):
             drawn_from(server.url + "/shard-000001.tar")
 

@@ -172,7 +172,7 @@ class FailingReads:
         working = storage._read_range
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(storage, "_read_range", read_range)
-            patch.setattr(storage, "RETRY_DELAYS_SECONDS", (0,))
+            patch.setenv("VIDLANG_OUTAGE_SECONDS", "0")
             self.case()
 
 
