@@ -38,6 +38,18 @@ def make_writable_folder(folder: Path) -> None:
         raise UserError(f"cannot write to {folder} ({error.strerror}); choose another --out") from error
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(one for one in (path, *path.absolute().parents) if os.path.exists(one))  # noqa: PTH110 (never raises)
+
+
+def require_writable(folder: Path) -> None:
+    """Fail as `make_writable_folder` would, without making a folder that can be made later."""
+    try:
+        make_writable_folder(nearest_existing(folder))
+    except UserError:
+        make_writable_folder(folder)
+
+
 def parse_versioned(content: bytes, location: str, kind: str, newest: int) -> dict[str, Any]:
     """The fields of a JSON file that declares itself `kind`, in a version that this release reads."""
     try:

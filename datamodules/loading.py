@@ -13,13 +13,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from datamodules.guard import guarded
 from datamodules.heartbeat import taking_turn
-from datamodules.parallel import die_with_parent
+from datamodules.parallel import DEADLINE_SECONDS, die_with_parent
+from datamodules.parallel import RECORDS_IN_FLIGHT as RECORDS_IN_FLIGHT
 from datamodules.parcels import Chute, Forwarded
 
 T = TypeVar("T")
-
-DEADLINE_SECONDS = 20.0
-RECORDS_IN_FLIGHT = 32
 
 _TRAINER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 

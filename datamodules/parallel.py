@@ -23,6 +23,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 DEFAULT_DEADLINE_SECONDS = 60.0
+DEADLINE_SECONDS = 20.0
+"""That of a loader's workers."""
+RECORDS_IN_FLIGHT = 32
 
 _PR_SET_PDEATHSIG = 1
 TICK_SECONDS = 0.1

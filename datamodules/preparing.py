@@ -15,6 +15,7 @@ from typing import Any
 from datamodules.errors import BadSample, UserError
 from datamodules.exclusion import Exclusion
 from datamodules.feature_files import FeatureFiles, Features
+from datamodules.files import require_writable
 from datamodules.formats import read_annotations
 from datamodules.media import Encoding
 from datamodules.media_files import MediaFiles
@@ -55,6 +56,7 @@ def prepare(
     if videos is None and features is None:
         raise UserError("give --videos the folder that holds the videos, or --features what was extracted from them")
     require_deadline(decode_deadline)
+    require_writable(Path(out))
     share = Share(rank, world_size)
     exclusion = None if exclude is None else Exclusion(Path(exclude))
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from datamodules.errors import StorageOutage, UserError, VidlangError
 from launch import commands, exit_codes
 from launch.arguments import build_parser
+from launch.mistakes import refuse_mistakes
 
 _TAKES_RECIPE_KEYS = ("train", "launch", "bench", "fetch", "vocabulary", "preview", "evaluate", "caption")
 
@@ -26,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if isinstance(value, int) and not isinstance(value, bool):
                 options[name] = int(value)  # The parser's own integer types are not plain data to YAML.
         options.overrides, options.arguments = overrides, arguments
+        refuse_mistakes(parsed.command, options)
         return getattr(commands, f"run_{parsed.command}")(options) or 0
     except VidlangError as error:
         if _is_first_rank() or not error.on_every_rank:

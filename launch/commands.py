@@ -32,9 +32,9 @@ def run_prepare(options: Any) -> None:
         raise UserError("--features stores no video, so leave out --for, --keep_source, --short_side, --fps and --crf")
     encoding = Encoding()
     if options.recipe:
-        from pipeline.config.recipe import load_recipe
+        from pipeline.config.recipe import parse_recipe
 
-        encoding = load_recipe(options.recipe).video.encoding()
+        encoding = parse_recipe(options.recipe).video.encoding()
     report = prepare(
         options.format,
         options.annotations,

@@ -17,6 +17,7 @@ from datamodules.files import make_writable_folder, publish
 from launch import exit_codes, slurm, slurm_task
 from launch.arguments import DOCTOR_REPORT, RECIPE_FLAGS
 from launch.local import vidlang_command
+from pipeline.naming import require_device
 
 if TYPE_CHECKING:
     from pipeline.doctor.examination import Results
@@ -104,8 +105,7 @@ def launch_doctor(options: Any) -> None:
             f"doctor takes no --{others[0].replace('show_recipe', 'print_config')}; beside Slurm's flags it takes "
             f"--shards, --out, --devices, --{_FOLDER_KEY} and --{_DEVICE_KEY}"
         )
-    if (accelerator := options.overrides.get(_DEVICE_KEY, "auto")) not in ("auto", "cpu", "cuda"):
-        raise UserError(f"the device {accelerator!r} is unknown; use auto, cpu or cuda")
+    require_device(accelerator := options.overrides.get(_DEVICE_KEY, "auto"))
     if not options.dry_run:
         slurm.require_sbatch()
     devices, gpus = slurm.allocation(options, accelerator)

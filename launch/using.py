@@ -26,11 +26,9 @@ def evaluate_command(options: Any) -> int:
         return run_ranks(options.arguments, options.devices)
     import torch.distributed as dist
 
-    from pipeline.config.parsing import parse_section
-    from pipeline.config.sections import VideoConfig
     from pipeline.tasks.evaluation import evaluate
 
-    sections = _sections(options.overrides, "task.", "wandb.", _OTHER_EXTRACTOR)
+    sections = evaluation_keys(options)
     result = evaluate(
         options.task,
         options.model,
@@ -40,7 +38,7 @@ def evaluate_command(options: Any) -> int:
         device=options.device,
         workers=options.workers,
         batch_size=options.batch_size,
-        allow_other_extractor=parse_section(VideoConfig, sections["video"], "video").allow_other_extractor,
+        allow_other_extractor=sections["video"].get("allow_other_extractor", False),
         out=options.out,
         wandb=sections["wandb"],
     )
@@ -72,13 +70,13 @@ def result_table(result: Result) -> str:
 
 def search_command(options: Any) -> None:
     skipped: list[Problem] = []
-    found = _model(options).search(options.query, _videos(options), options.top, options.method, skipped)
+    found = _model(options).search(options.query, videos_of(options), options.top, options.method, skipped)
     _print(options, [one._asdict() for one in found], [f"{score:8.3f}  {video}" for video, score in found], skipped)
 
 
 def caption_command(options: Any) -> None:
     skipped: list[Problem] = []
-    written = _model(options).named_captions(_videos(options), skipped, **_sections(options.overrides, "task.")["task"])
+    written = _model(options).named_captions(videos_of(options), skipped, **caption_keys(options))
     rows = [{"video": video, "caption": caption} for video, caption in written]
     _print(options, rows, [f"{video}\t{caption}" for video, caption in written], skipped)
 
@@ -89,7 +87,7 @@ def _model(options: Any) -> Any:
     return load(options.model, best=options.best, device=options.device, workers=options.workers)
 
 
-def _videos(options: Any) -> Any:
+def videos_of(options: Any) -> Any:
     from datamodules.shards.manifest import MANIFEST_NAME
     from datamodules.shards.shardset import ShardSet
 
@@ -107,7 +105,19 @@ def _warn_of(problems: list[Problem], verb: str) -> None:
         log.warning(f"could not {verb} {problem.key}: {problem.reason}")
 
 
-def _sections(overrides: dict[str, str], *allowed: str) -> dict[str, dict[str, str]]:
+def evaluation_keys(options: Any) -> dict[str, dict[str, Any]]:
+    return _sections(options.overrides, "task.", "wandb.", _OTHER_EXTRACTOR)
+
+
+def caption_keys(options: Any) -> dict[str, Any]:
+    return _sections(options.overrides, "task.")["task"]
+
+
+def _sections(overrides: dict[str, str], *allowed: str) -> dict[str, dict[str, Any]]:
+    from pipeline.config.parsing import typed_values
+    from pipeline.config.sections import VideoConfig, WandbConfig
+    from pipeline.config.task import TaskConfig
+
     sections: dict[str, dict[str, str]] = {prefix.partition(".")[0]: {} for prefix in allowed}
     for key, value in overrides.items():
         if not key.startswith(allowed):
@@ -115,4 +125,5 @@ def _sections(overrides: dict[str, str], *allowed: str) -> dict[str, dict[str, s
             raise UserError(f"--{key} is fixed by the trained model; this command takes {choices}")
         section, _, name = key.partition(".")
         sections[section][name] = value
-    return sections
+    classes = {"task": TaskConfig, "wandb": WandbConfig, "video": VideoConfig}
+    return {name: typed_values(classes[name], values, name) for name, values in sections.items()}

@@ -4,6 +4,7 @@ from datamodules.exports import lazy_exports
 
 _PUBLIC = {
     "backbones.own": ["OwnBackbone"],
+    "config.model": ["ModelConfig"],
     "config.recipe": ["load_recipe"],
     "exporting": ["export"],
     "extraction": ["extract"],
@@ -16,7 +17,7 @@ _PUBLIC = {
     "measuring.bench": ["bench"],
     "previewing": ["preview"],
     "layers.transformer": ["Encoder", "initialise_like_bert"],
-    "models.base": ["Builder", "Losses", "ModelConfig", "Network", "Work"],
+    "models.base": ["Builder", "Losses", "Network", "Work"],
     "models.transfer": ["Transfer"],
     "models.videobert.vocabulary": ["fit_vocabulary"],
     "objectives.completion": ["classification_loss", "word_loss"],

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from datamodules.errors import UserError
+from pipeline.naming import require_device
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,8 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def pick_device(accelerator: str = "auto", index: int = 0) -> torch.device:
-    if accelerator not in ("auto", "cpu", "cuda"):
-        raise UserError(f"the device {accelerator!r} is unknown; use auto, cpu or cuda")
+    require_device(accelerator)
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if index >= (visible := torch.cuda.device_count()):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,15 @@ from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, parse_versioned, publish, published
 from datamodules.shards import storage
 from pipeline.model_card import model_card
+from pipeline.naming import (
+    CONFIG_NAME,
+    TOKENIZER_NAME,
+    WEIGHTS_NAME,
+    download,
+    is_hub_name,
+    no_model_at,
+    require_no_export,
+)
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.checkpoint_store import STATE_NAME, Checkpoint, CheckpointStore, LoadedCheckpoint
@@ -24,10 +32,8 @@ from pipeline.training.spread_files import SpreadFiles
 from pipeline.weights import read_foreign_weights
 
 FORMAT_VERSION = 1
-WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME = "model.safetensors", "config.json", "tokenizer.json"
 Location = str | os.PathLike[str]
 CARD_NAME = "README.md"
-_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ def _weights_read_together(export: Export, cluster: Cluster) -> dict[str, Tensor
 
 
 def _locate(path: Location) -> Export | Checkpoint | CheckpointStore:
-    if isinstance(path, str) and re.fullmatch(_HUB_ID, path) and not Path(path).parent.exists():
+    if isinstance(path, str) and is_hub_name(path):
         return Export(_downloaded(path))
     location = storage.absolute(os.fspath(path))
     if not storage.is_remote(location) and (Path(location) / WEIGHTS_NAME).is_file():
@@ -112,7 +118,7 @@ def _locate(path: Location) -> Export | Checkpoint | CheckpointStore:
 
 def _required(checkpoint: Checkpoint | None, path: Location) -> Checkpoint:
     if checkpoint is None:
-        raise UserError(f"{path} is not an export, a checkpoint, or a run that has saved one; check the path")
+        raise no_model_at(path)
     return checkpoint
 
 
@@ -127,8 +133,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, best: bo
 
 
 def write_export(model: SavedModel, folder: Path, facts: dict[str, Any] | None = None) -> None:
-    if taken := [name for name in (WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME) if (folder / name).exists()]:
-        raise UserError(f"{folder} already holds {taken[0]}; choose another --out, or delete it first")
+    require_no_export(folder)
     make_writable_folder(folder)
     with published(folder / WEIGHTS_NAME) as file:
         file.write(save({name: tensor.contiguous() for name, tensor in model.weights.items()}, {"format": "pt"}))
@@ -141,17 +146,6 @@ def write_export(model: SavedModel, folder: Path, facts: dict[str, Any] | None =
 
 
 def _downloaded(repository: str) -> str:
-    from huggingface_hub import snapshot_download
-
-    try:
-        # The config first, so that another library's model is refused before its weights are fetched.
-        folder = snapshot_download(repository, allow_patterns=[CONFIG_NAME])
-        Export(folder).spec()
-        return snapshot_download(repository, allow_patterns=[WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME])
-    except UserError:
-        raise
-    except Exception as error:  # The client raises its HTTP library's errors beside its own.
-        raise UserError(
-            f"{repository} is no path here, and the Hugging Face Hub did not give it ({type(error).__name__}); "
-            "check the name, the connection and your token"
-        ) from error
+    # The config first, so that another library's model is refused before its weights are fetched.
+    Export(download(repository, [CONFIG_NAME])).spec()
+    return download(repository, [WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME])

@@ -16,6 +16,7 @@ from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from datamodules.training_data import BatchBuilder, VideoTextDataModule
 from pipeline.config.parsing import require_known
+from pipeline.naming import require_page
 from pipeline.preview_page import Previewed, page
 from pipeline.training.stage import builder_for
 from pipeline.training.starting import first_model, recipe_for
@@ -40,8 +41,7 @@ def preview(
     require_known([stage], resolved.stages, "", "stage")
     if not 1 <= samples <= MOST_SAMPLES:
         raise UserError(f"--samples is {samples}; a page holds 1 to {MOST_SAMPLES}")
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise UserError(f"--out is {out}; name the page to write, such as preview.html")
+    require_page(out)
     make_writable_folder(out.parent)
     shard_set = ShardSet(shards)
     model, objectives = first_model(resolved, shard_set, init), list(resolved.stages[stage].weights)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from datamodules.errors import UserError
+from pipeline.naming import require_weights_file
 
 MEMORY = "memory."
 """The prefix of the tensors of `Network.memory`."""
@@ -47,8 +48,7 @@ def load_matching(network: nn.Module, weights: dict[str, Tensor]) -> list[str]:
 
 def read_foreign_weights(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors or PyTorch file: its own, or those under `model`. No code in the file is run."""
-    if not path.is_file():
-        raise UserError(f"there is no weights file {path}; check the path")
+    require_weights_file(path)
     try:
         content: Any = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
     except _UNREADABLE as error:

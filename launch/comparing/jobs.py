@@ -13,7 +13,7 @@ from typing import Any
 from datamodules.files import publish
 from datamodules.shards.shardset import ShardSet
 from launch.comparing.plan import Entry, Plan, Training, Trial
-from pipeline.tasks.evaluation import RESULT_NAME
+from pipeline.naming import RESULT_NAME
 
 _FINISHED_NAME, _FAILURE_NAME = "finished.txt", "failure.txt"
 _LEAST_POINTS = 20

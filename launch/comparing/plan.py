@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import resources
@@ -22,6 +22,7 @@ _PLAN_KEYS = ("models", "data", "budget", "seeds", "overrides", "tasks", "group"
 _MODEL_KEYS = ("recipe", "overrides", "seeds", "tasks")
 _TASK_KEYS = ("recipe", "overrides", "budget", "settings", "data")
 _SET_BY_THE_PLAN = {"trainer.seed": "seeds", "trainer.steps": "budget", "wandb.group": "group"}
+_Load = Callable[..., Recipe]
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def shipped_plans() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in (resources.files("recipes") / PLANS_FOLDER).iterdir())
 
 
-def load_plan(plan: str, data: Mapping[str, str | None], steps: int | None = None) -> Plan:
+def load_plan(plan: str, data: Mapping[str, str | None], steps: int | None = None, load: _Load = load_recipe) -> Plan:
     """`data` replaces the plan's own. `steps` is every pre-training's length, and the most of any fine-tuning."""
     if not Path(plan).is_file():
         require_known([plan], shipped_plans(), "", "plan or missing file")
@@ -100,11 +101,11 @@ def load_plan(plan: str, data: Mapping[str, str | None], steps: int | None = Non
         if not (isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,99}", name)):
             raise UserError(f"models.{name} names a folder; use letters, digits, dots, dashes and pluses")
         with _within(f"models.{name}"):
-            entries.append(_entry(name, model, values, shared, steps))
+            entries.append(_entry(name, model, values, shared, steps, load))
     return Plan(entries, shared["shards"], None if values.get("group") is None else str(values["group"]))
 
 
-def _entry(name: str, model: Any, plan: dict[str, Any], data: dict[str, str], steps: int | None) -> Entry:
+def _entry(name: str, model: Any, plan: dict[str, Any], data: dict[str, str], steps: int | None, load: _Load) -> Entry:
     own = _section({"recipe": model} if isinstance(model, str) else model, _MODEL_KEYS, "")
     seeds = own.get("seeds", plan.get("seeds", [0]))
     numbers = isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)
@@ -112,18 +113,20 @@ def _entry(name: str, model: Any, plan: dict[str, Any], data: dict[str, str], st
         raise UserError(f"seeds is {seeds!r}; list different whole numbers, as in [0, 1, 2]")
     overrides = _overrides(plan) | _overrides(own)
     budget = Budget(steps) if steps else parse_section(Budget, plan.get("budget"), "budget")
-    pretraining = _training(own.get("recipe"), overrides, budget, None)
+    pretraining = _training(own.get("recipe"), overrides, budget, None, load)
     own_tasks = require_mapping(own.get("tasks"), "tasks")
     require_known(own_tasks, plan["tasks"], "tasks.", "task")
     trials = []
     for task, common in plan["tasks"].items():
         with _within(f"tasks.{task}"):
             parts = [_section(part, _TASK_KEYS, "") for part in (common, own_tasks.get(task))]
-            trials.append(_trial(task, parts, pretraining.resolved, data, steps))
+            trials.append(_trial(task, parts, pretraining.resolved, data, steps, load))
     return Entry(name, seeds, pretraining, trials)
 
 
-def _trial(task: str, parts: list[dict[str, Any]], model: Recipe, data: dict[str, str], steps: int | None) -> Trial:
+def _trial(
+    task: str, parts: list[dict[str, Any]], model: Recipe, data: dict[str, str], steps: int | None, load: _Load
+) -> Trial:
     """A model's own keys, the second of `parts`, go over the task's."""
     common, own = parts
     data = data | _data(common.get("data"), "data.") | _data(own.get("data"), "data.")
@@ -134,16 +137,16 @@ def _trial(task: str, parts: list[dict[str, Any]], model: Recipe, data: dict[str
     if (recipe := (common | own).get("recipe")) is None:
         return Trial(task, None, settings, data)
     budget = parse_section(Budget, (common | own).get("budget"), "budget")
-    tuning = _training(recipe, _overrides(common) | _overrides(own), budget, model)
+    tuning = _training(recipe, _overrides(common) | _overrides(own), budget, model, load)
     if not tuning.resolved.task or tuning.resolved.task.name != task:
         raise UserError(f"{recipe} does not fine-tune for {task}; use finetune/{task}")
     return Trial(task, replace(tuning, steps=min(tuning.steps, steps or tuning.steps)), settings, data)
 
 
-def _training(recipe: Any, overrides: dict[str, Any], budget: Budget, model: Recipe | None) -> Training:
+def _training(recipe: Any, overrides: dict[str, Any], budget: Budget, model: Recipe | None, load: _Load) -> Training:
     if not isinstance(recipe, str):
         raise UserError(f"recipe is {recipe!r}; name a shipped recipe such as univl/small, or a YAML file")
-    resolved = load_recipe(recipe, overrides, model.to_dict if model else dict)
+    resolved = load(recipe, overrides, model.to_dict if model else dict)
     return Training(recipe, overrides, budget.steps_for(resolved), resolved)
 
 

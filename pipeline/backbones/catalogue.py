@@ -14,6 +14,7 @@ from pipeline.backbones.backbone import Backbone, Layout
 from pipeline.backbones.colours import Colours
 from pipeline.backbones.own import OwnBackbone, installed, installed_names
 from pipeline.backbones.side_by_side import side_by_side
+from pipeline.naming import require_weights_file
 from pipeline.weights import read_foreign_weights
 
 TORCHVISION_VIDEO_MODELS = ("s3d", "r3d_18", "mc3_18", "r2plus1d_18")
@@ -125,8 +126,7 @@ def _check_weights(name: str, file: str | None, is_own: bool) -> None:
     if file is not None and file != RANDOM:
         if name == "colours":
             raise UserError(f"the colours backbone has no weights, so {file} cannot be loaded; leave it out")
-        if not Path(file).is_file():
-            raise UserError(f"there is no weights file {file}; check the path")
+        require_weights_file(file)
 
 
 def _plug_in(name: str) -> OwnBackbone | None:

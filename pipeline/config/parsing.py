@@ -31,18 +31,21 @@ def require_mapping(values: Any, name: str) -> dict[str, Any]:
 
 def parse_section(section: type[T], values: Any, name: str) -> T:
     """Build the dataclass `section`. A value may be typed already, or be text as given on a command line."""
-    values = require_mapping(values, name)
-    types, required = _describe(section)  # type: ignore[arg-type]
-    require_known(values, types, f"{name}.")
-    if missing := [key for key in required if key not in values]:
+    typed = typed_values(section, values, name)
+    if missing := [key for key in _describe(section)[1] if key not in typed]:  # type: ignore[arg-type]
         raise UserError(f"the recipe lacks {name}.{missing[0]}; add it")
+    return section(**typed)
+
+
+def typed_values(section: Any, values: Any, name: str) -> dict[str, Any]:
+    """Some of a section's keys, each checked alone."""
+    values, types = require_mapping(values, name), _describe(section)[0]
+    require_known(values, types, f"{name}.")
     # The parser takes milliseconds a key, a job reads many sections, and a bare GPU host lacks it.
-    return section(
-        **{
-            key: _as_typed(value, types[key]) if _is_typed(value, types[key]) else _parsed(value, types[key], name, key)
-            for key, value in values.items()
-        }
-    )
+    return {
+        key: _as_typed(value, types[key]) if _is_typed(value, types[key]) else _parsed(value, types[key], name, key)
+        for key, value in values.items()
+    }
 
 
 def _parsed(value: Any, hint: Any, section: str, key: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from importlib import resources
 from itertools import accumulate, pairwise
@@ -16,19 +16,26 @@ import yaml
 
 from datamodules.batching import BatchPlan
 from datamodules.errors import UserError
-from pipeline.config.parsing import parse_section, require_known, require_mapping
+from pipeline.config.parsing import parse_section, require_known, require_mapping, typed_values
 from pipeline.config.sections import CheckpointConfig, OptimizerConfig, Stage, TrainerConfig, VideoConfig, WandbConfig
 from pipeline.config.task import TaskConfig
 from pipeline.models.added.config import AddedConfig
-from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, MOST_SLOTS
-from pipeline.models.registry import find_architecture
+from pipeline.models.registry import ARCHITECTURES, find_architecture, find_sections
 from pipeline.objectives.catalogue import OBJECTIVES
-from pipeline.tasks.registry import find_task
+from pipeline.tasks.registry import find_task, require_task
 
 ALL_STAGES = "all"
 PLANS_FOLDER = "plans"
 RUN_SECTION = "run"
 """What a run adds to its `config.yaml`. It is ignored here, so that the file is itself a recipe."""
+_SHARED_SECTIONS: dict[str, type] = {
+    "video": VideoConfig,
+    "optimizer": OptimizerConfig,
+    "trainer": TrainerConfig,
+    "checkpoint": CheckpointConfig,
+    "wandb": WandbConfig,
+    "added": AddedConfig,
+}
 
 
 @dataclass(frozen=True)
@@ -105,52 +112,94 @@ def load_recipe(
 
     `stages.all.KEY` sets that key in every stage. A fine-tuning recipe starts from the model that `inherited` gives.
     """
+    return _fitting_its_model(parse_recipe(recipe, overrides, inherited))
+
+
+def parse_recipe(
+    recipe: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    inherited: Callable[[], Mapping[str, Any]] = dict,
+) -> Recipe:
+    """`load_recipe` without the checks that need the architecture's or the task's code, and so torch."""
     values = _read(os.fspath(recipe))
     if values.get("task") or any(key.startswith("task.") for key in overrides or {}):
         values = _inheriting(values, inherited())
-    for key, value in (overrides or {}).items():
-        _override(values, key, value)
-    return recipe_from(values)
+    return _parsed(_overridden(values, overrides))
+
+
+def check_own_keys(recipe: str, overrides: Mapping[str, Any], architecture: str | None) -> None:
+    """What can be said of a fine-tuning recipe without reading its model, whose `architecture` may be known."""
+    values = _overridden(_read(recipe), overrides)
+    _shared_sections(values)
+    for name, section in zip(("model", "data"), find_sections(architecture) if architecture else (), strict=False):
+        typed_values(section, values.get(name), name)
 
 
 def recipe_from(values: Mapping[str, Any]) -> Recipe:
-    require_known(values.keys() - {RUN_SECTION}, [field.name for field in fields(Recipe)], "")
-    architecture = find_architecture(values.get("architecture"))
-    stages = require_mapping(values.get("stages"), "stages")
+    return _fitting_its_model(_parsed(values))
+
+
+def _parsed(values: Mapping[str, Any]) -> Recipe:
+    shared = _shared_sections(values)
+    config_class, data_class = find_sections(values.get("architecture"))
     recipe = Recipe(
         architecture=values["architecture"],
-        model=parse_section(architecture.config_class, values.get("model"), "model"),
-        data=parse_section(architecture.data_class, values.get("data"), "data"),
-        video=parse_section(VideoConfig, values.get("video"), "video"),
-        optimizer=parse_section(OptimizerConfig, values.get("optimizer"), "optimizer"),
-        stages={str(name): parse_section(Stage, stage, f"stages.{name}") for name, stage in stages.items()},
-        trainer=parse_section(TrainerConfig, values.get("trainer"), "trainer"),
-        checkpoint=parse_section(CheckpointConfig, values.get("checkpoint"), "checkpoint"),
-        wandb=parse_section(WandbConfig, values.get("wandb"), "wandb"),
-        added=parse_section(AddedConfig, values.get("added"), "added"),
-        task=parse_section(TaskConfig, values["task"], "task") if values.get("task") else None,
+        model=parse_section(config_class, values.get("model"), "model"),
+        data=parse_section(data_class, values.get("data"), "data"),
+        **shared,
     )
+    for name, stage in recipe.stages.items():
+        if not recipe.task:
+            shipped = recipe.architecture in ARCHITECTURES
+            own = () if shipped else find_architecture(recipe.architecture).objectives
+            _require_objectives(name, stage, list(dict.fromkeys([*own, *OBJECTIVES])))
+        elif stage.data:
+            raise UserError(f"a fine-tuning stage has no data of its own; move stages.{name}.data to data")
+        recipe.plan(name)
+        recipe.data_in(name)
+    return recipe
+
+
+def _shared_sections(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that mean the same for every architecture."""
+    require_known(values.keys() - {RUN_SECTION}, [field.name for field in fields(Recipe)], "")
+    sections: dict[str, Any] = {
+        name: parse_section(section, values.get(name), name) for name, section in _SHARED_SECTIONS.items()
+    }
+    task = parse_section(TaskConfig, values["task"], "task") if values.get("task") else None
+    if task:
+        require_task(task.name)
+    listed = require_mapping(values.get("stages"), "stages")
+    stages = {str(name): parse_section(Stage, stage, f"stages.{name}") for name, stage in listed.items()}
+    if ALL_STAGES in stages or not any(stage.steps for stage in stages.values()):
+        raise UserError(f"the recipe needs a stage with steps above zero, and none named {ALL_STAGES!r}")
+    return sections | {"task": task, "stages": stages}
+
+
+def _require_objectives(name: str, stage: Stage, known: Collection[str]) -> None:
+    require_known(stage.objectives, known, f"stages.{name}.objectives.", "objective")
+    require_known(stage.in_tasks, stage.objectives, "", f"objective in stages.{name}.tasks,")
+    numbers = [*stage.objectives.values(), *stage.learning_rate_scales.values(), *stage.tasks.values()]
+    if not stage.weights or not all(math.isfinite(number) and number >= 0 for number in numbers):
+        raise UserError(f"stages.{name} needs an objective weighted above zero, and no weight or scale below zero")
+
+
+def _fitting_its_model(recipe: Recipe) -> Recipe:
+    from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, MOST_SLOTS
+
+    architecture = find_architecture(recipe.architecture)
     task = find_task(recipe.task.name) if recipe.task else None
     if task and recipe.task:
         task.transfer_for(recipe.architecture, recipe.task)
-    if ALL_STAGES in recipe.stages or not any(stage.steps for stage in recipe.stages.values()):
-        raise UserError(f"the recipe needs a stage with steps above zero, and none named {ALL_STAGES!r}")
     for name, stage in recipe.stages.items():
-        known = task.objectives if task else list(dict.fromkeys([*architecture.objectives, *OBJECTIVES]))
-        require_known(stage.objectives, known, f"stages.{name}.objectives.", "objective")
-        require_known(stage.in_tasks, stage.objectives, "", f"objective in stages.{name}.tasks,")
+        if task:
+            _require_objectives(name, stage, task.objectives)
         for objective in () if task else stage.weights:
             architecture.require_inputs_for(objective, recipe.architecture)
         contrastive = (
             task.contrastive if task else list(dict.fromkeys([*architecture.contrastive, EMBEDDING_OBJECTIVE]))
         )
         require_known(stage.global_negatives, contrastive, "", "contrastive objective")
-        numbers = [*stage.objectives.values(), *stage.learning_rate_scales.values(), *stage.tasks.values()]
-        if not stage.weights or not all(math.isfinite(number) and number >= 0 for number in numbers):
-            raise UserError(f"stages.{name} needs an objective weighted above zero, and no weight or scale below zero")
-        if task and stage.data:
-            raise UserError(f"a fine-tuning stage has no data of its own; move stages.{name}.data to data")
-        recipe.plan(name)
         architecture.check_lengths(recipe.model, recipe.data_in(name), recipe.video)
         if recipe.added_objectives and max(recipe.video.max_frames, recipe.data_in(name).max_tokens) > MOST_SLOTS:
             raise UserError(f"added objectives take a video.max_frames and data.max_tokens of at most {MOST_SLOTS}")
@@ -197,6 +246,12 @@ class _RecipeLoader(yaml.SafeLoader):
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second time")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    for key, value in (overrides or {}).items():
+        _override(values, key, value)
+    return values
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from datamodules.errors import UserError
-from datamodules.loading import DEADLINE_SECONDS, RECORDS_IN_FLIGHT
 from datamodules.media import DECODERS, DEFAULT_DECODER, Encoding
+from datamodules.parallel import DEADLINE_SECONDS, RECORDS_IN_FLIGHT
 
 
 def require_at_least(section: object, prefix: str, **floors: float) -> None:

@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pipeline.config.model import Kernel
 from pipeline.layers.flex import flex
 from pipeline.layers.packing import Packing
 
-Kernel = Literal["auto", "sdpa", "flash", "flex"]
-"""`auto` is flash wherever that serves."""
 Kind = Literal["full", "causal", "custom"]
 
 _SHORT_KEYS = 256

@@ -3,39 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.errors import UserError
-from pipeline.layers.attention import Kernel, KeyValueCache, Pattern, Subset, attend
+from pipeline.config.model import BERT_STD, TransformerConfig
+from pipeline.layers.attention import KeyValueCache, Pattern, Subset, attend
 from pipeline.layers.buckets import in_buckets
 from pipeline.layers.dropout import Dropout, dropout
 from pipeline.layers.execution import count_flops
 from pipeline.layers.stacks import Layer, StackInputs, run_stack
-
-BERT_STD = 0.02
-
-
-@dataclass(frozen=True)
-class TransformerConfig:
-    width: int = 768
-    heads: int = 12
-    feedforward_width: int = 3072
-    norm_eps: float = 1e-12
-    dropout: float = 0.1
-    """Zero turns off all dropout, attention's included."""
-    attention_dropout: float = 0.0
-    attention_kernel: Kernel = "auto"
-
-    def __post_init__(self) -> None:
-        if min(self.width, self.heads, self.feedforward_width) < 1 or self.width % self.heads:
-            raise UserError(f"model.width {self.width} must be a positive multiple of model.heads {self.heads}")
-        if not (0 <= self.dropout < 1 and 0 <= self.attention_dropout < 1):
-            raise UserError("model.dropout and model.attention_dropout must be at least 0 and below 1")
 
 
 class LayerNorm(nn.LayerNorm):

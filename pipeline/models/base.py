@@ -6,42 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from datamodules.clip_readers import ClipReader
 from pipeline.backbones import Backbone
-from pipeline.config.sections import require_at_least
+from pipeline.config.model import ModelConfig as ModelConfig
 from pipeline.layers.execution import by_rows, count_flops
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.transformer import BERT_STD, TransformerConfig, initialise_like_bert
+from pipeline.layers.transformer import initialise_like_bert
 from pipeline.models.added.batch import WithAdded
 from pipeline.models.added.objectives import EMBEDDING_OBJECTIVE, HEADS, Sizes
 from pipeline.models.pairs import DualEncoder, JointEncoder
 from pipeline.objectives.matching import mil_nce
 from pipeline.tokenizer import TextTokenizer
-
-
-@dataclass(frozen=True)
-class ModelConfig(TransformerConfig):
-    """The keys that every recipe's `model` section has."""
-
-    text_weights: str | None = None
-    """A Hugging Face BERT-family model or folder, for the tokeniser and the text encoder's first weights."""
-    counted_words: int = 4000
-    """Without text weights, the vocabulary is this many of the shards' commonest words."""
-    initial_std: float = BERT_STD
-    """Of new weights. A narrow model needs more than BERT's, or its matching loss stays on the plateau at ln 2."""
-
-    fine_tuning_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys that a fine-tuning recipe may change, as no weight's shape depends on them."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(self, "model.", initial_std=0)
-
 
 TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel", "initial_std")
 """Model keys that saved weights do not depend on."""

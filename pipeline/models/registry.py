@@ -37,6 +37,15 @@ def find_architecture(name: Any) -> type[PretrainingModule]:
     return _installed(str(name))
 
 
+def find_sections(name: Any) -> tuple[type, type]:
+    """The classes of an architecture's `model` and `data` sections. Those of the ten need no torch."""
+    if isinstance(name, str) and name in ARCHITECTURES:
+        configs, stem = importlib.import_module(f"pipeline.models.{name}.config"), ARCHITECTURES[name]
+        return getattr(configs, stem.replace("Module", "Config")), getattr(configs, stem.replace("Module", "Data"))
+    architecture = find_architecture(name)
+    return architecture.config_class, architecture.data_class
+
+
 @cache
 def _installed(name: str) -> type[PretrainingModule]:
     offered = metadata.entry_points(group=ENTRY_POINTS)

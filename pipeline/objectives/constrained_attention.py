@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.config.model import Normalisation
 from pipeline.layers.attention import Pattern, attention_probabilities
 from pipeline.layers.packing import Packing, ranges
 from pipeline.objectives.targets import Targets
 
-Normalisation = Literal["softmax", "sum"]
 _NEVER_ZERO = 1e-12
 _ABSENT = -1e4
 

@@ -17,6 +17,7 @@ from pipeline.config.parsing import parse_section
 from pipeline.config.sections import TrainerConfig, WandbConfig
 from pipeline.exporting import Location, find_model
 from pipeline.models.base import Network
+from pipeline.naming import RESULT_NAME, require_no_result
 from pipeline.tasks.base import Task
 from pipeline.tasks.ranking import Watch
 from pipeline.tasks.sweep import BATCH_SIZE, Sweep
@@ -26,7 +27,7 @@ from pipeline.training.tracking import Tracker
 from pipeline.video_input import open_reader, reading_any, source_of
 
 FORMAT_VERSION = 1
-RESULT_NAME, PREDICTIONS_NAME = "result.json", "predictions.jsonl"
+PREDICTIONS_NAME = "predictions.jsonl"
 _DECIMALS = 4
 """Beyond these, a score can differ with the order in which a device adds."""
 
@@ -120,8 +121,7 @@ def evaluate(
         if batch_size < 1:
             raise UserError(f"the batch size is {batch_size}; it must be at least 1")
         if out is not None and cluster.rank == 0:
-            if (Path(out) / RESULT_NAME).exists():
-                raise UserError(f"{out} already holds {RESULT_NAME}; choose another --out, or delete it first")
+            require_no_result(Path(out))
             make_writable_folder(Path(out))
         shard_set, found = ShardSet(shards), find_model(model, best=best)
         saved = reading_any(found.model(), shard_set, allow_other_extractor)

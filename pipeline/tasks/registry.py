@@ -25,8 +25,12 @@ TASKS = {
 }
 
 
-def find_task(name: str) -> type[Task]:
+def require_task(name: str) -> None:
     if name not in TASKS:
         raise UserError(f"the task {name!r} is unknown; use one of {', '.join(TASKS)}")
+
+
+def find_task(name: str) -> type[Task]:
+    require_task(name)
     module, task = TASKS[name]
     return getattr(importlib.import_module(f"pipeline.tasks.{module}"), task)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from datamodules.errors import UserError
+from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.sections import require_at_least, require_shares
-from pipeline.layers.transformer import TransformerConfig
-from pipeline.models.base import ModelConfig
 
 PUBLISHED_REGION_FEATURE_WIDTH, PUBLISHED_REGION_CLASSES = 2048, 1601
 

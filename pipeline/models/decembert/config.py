@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from datamodules.errors import UserError
+from pipeline.config.model import ModelConfig, Normalisation
 from pipeline.config.sections import require_at_least, require_shares
-from pipeline.models.base import ModelConfig
-from pipeline.objectives.constrained_attention import Normalisation
 
 NO_STREAM = "none"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from datamodules.errors import UserError
+from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
-from pipeline.models.base import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from datamodules.errors import UserError
+from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.sections import require_at_least, require_shares
-from pipeline.layers.transformer import TransformerConfig
-from pipeline.models.base import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from datamodules.errors import UserError
+from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
-from pipeline.models.base import ModelConfig
 
 
 @dataclass(frozen=True)

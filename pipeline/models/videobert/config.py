@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from datamodules.errors import UserError
+from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
-from pipeline.models.base import ModelConfig
 
 MOST_VISUAL_WORDS = 2**20
 

@@ -19,6 +19,7 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import Backbone
 from pipeline.config.recipe import Recipe, load_recipe
 from pipeline.models.videobert.tree import WordTree
+from pipeline.naming import require_absent
 from pipeline.sampling import sample_features
 from pipeline.training.starting import video_source
 
@@ -37,8 +38,7 @@ def fit_vocabulary(
     settings, shard_set, out = load_recipe(recipe, overrides), ShardSet(shards), Path(out)
     if settings.architecture != "videobert":
         raise UserError(f"only VideoBERT has visual words, and {recipe} is for {settings.architecture}")
-    if out.exists():
-        raise UserError(f"{out} exists already; choose another --out, or delete it first")
+    require_absent(out)
     make_writable_folder(out.parent)
     extractor, backbone = video_source(settings, shard_set)
     tree = WordTree(settings.model.tree_levels, settings.model.tree_branches, extractor.width)
