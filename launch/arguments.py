@@ -171,11 +171,19 @@ def _launch(parser: ArgumentParser) -> None:
 
 def _slurm(parser: ArgumentParser) -> None:
     parser.add_argument("--partition", help="Slurm partition")
+    parser.add_argument("--constraint", help="features that the nodes must have, as sbatch spells them")
+    parser.add_argument("--gres", help="resources of each node, such as gpu:a100:4, as sbatch spells them")
     parser.add_argument("--account", help="Slurm account")
     parser.add_argument("--time", help="time limit of each attempt, as sbatch spells it")
     parser.add_argument("--cpus_per_task", type=PositiveInt, help="cores a rank (on GPUs, its workers and one more)")
     parser.add_argument("--signal_seconds", type=PositiveInt, default=180, help="warning before the time limit")
     parser.add_argument("--restarts", type=NonNegativeInt, default=3, help="retries after a crash, in one allocation")
+    parser.add_argument(
+        "--requeues",
+        type=NonNegativeInt,
+        default=3,
+        help="returns to the queue in a row without a save, as in an outage",
+    )
     parser.add_argument("--sbatch", action="append", help="another sbatch option, as --sbatch=--qos=low; may repeat")
 
 

@@ -12,6 +12,7 @@ from datamodules.errors import StorageOutage, UserError, VidlangError
 from launch import commands, exit_codes
 from launch.arguments import build_parser
 from launch.mistakes import refuse_mistakes
+from launch.slurm_task import note_failure
 
 _TAKES_RECIPE_KEYS = ("train", "launch", "bench", "fetch", "vocabulary", "preview", "evaluate", "caption")
 
@@ -33,18 +34,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if _is_first_rank() or not error.on_every_rank:
             print(f"vidlang: {error}", file=sys.stderr)
         if isinstance(error, StorageOutage):
-            return exit_codes.OUTAGE
-        return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.GAVE_UP
+            return note_failure(exit_codes.OUTAGE)
+        return note_failure(exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.GAVE_UP)
     except BrokenPipeError:  # As after `| head`. Python would meet it again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            note_failure(1)
             raise
         print(f"vidlang: {error}; make room or correct the permissions, then run the command again", file=sys.stderr)
-        return exit_codes.GAVE_UP
+        return note_failure(exit_codes.GAVE_UP)
     except KeyboardInterrupt:
         return exit_codes.INTERRUPTED
+    except Exception:
+        note_failure(1)
+        raise
 
 
 def split_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:

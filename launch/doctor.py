@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish
 from launch import exit_codes, slurm, slurm_task
+from launch.allocation import allocation
 from launch.arguments import DOCTOR_REPORT, RECIPE_FLAGS
 from launch.local import vidlang_command
 from pipeline.naming import require_device
@@ -108,7 +109,7 @@ def launch_doctor(options: Any) -> None:
     require_device(accelerator := options.overrides.get(_DEVICE_KEY, "auto"))
     if not options.dry_run:
         slurm.require_sbatch()
-    devices, gpus = slurm.allocation(options, accelerator)
+    devices, gpus = allocation(options, accelerator)
     out = Path(options.out or DOCTOR_REPORT).expanduser().absolute()
     out = out / DOCTOR_REPORT if out.is_dir() else out
     folder = out.with_name(f"{out.stem}-slurm")
@@ -121,7 +122,7 @@ def launch_doctor(options: Any) -> None:
         *(f"--{name}={value}" for name, value in ({"out": out} | given).items() if value),
     ]
     # With --no-kill, a node that fails does not take the others' report with it.
-    options.restarts, options.time = 0, options.time or "10"
+    options.restarts, options.requeues, options.time = 0, 0, options.time or "10"
     options.sbatch = ["--no-kill", *(options.sbatch or [])]
     script = slurm.job_script(options, command, folder, devices, gpus, cpus, "vidlang-doctor")
     if options.dry_run:

@@ -7,13 +7,15 @@ import logging
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 from typing import Any
 
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish, published
-from launch import exit_codes
+from launch import exit_codes, slurm_task
+from launch.allocation import allocation, gpus_asked, own_options, sbatch_environment
 from launch.local import vidlang_command
 from launch.training import job_of, overrides_of, require_paths, train_command
 
@@ -26,15 +28,40 @@ trap : TERM USR1
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
-export MASTER_ADDR MASTER_PORT
+export MASTER_ADDR MASTER_PORT {ending}={folder}/$SLURM_JOB_ID.ending
+tally={folder}/$SLURM_JOB_ID.requeues
 
 for attempt in $(seq 0 {restarts}); do
     MASTER_PORT=$((20000 + (SLURM_JOB_ID * 101 + ${{SLURM_RESTART_COUNT:-0}} * 11 + attempt) % 10000))
+    rm -f "${ending}"
     {command}
     status=$?
-    # Any other status is a crash or a timeout, after which the same command continues from a checkpoint.
+    # srun reports the highest status, which may be that of a rank that it ended. The first to fail has noted its own.
+    ending=$(cat "${ending}" 2> /dev/null)
+    case $status:$ending in 0:* | *:) ;; *:{saved}) status={stopped} ;; *) status=$ending ;; esac
+    # SIGUSR1 came before a rank could act on it.
+    [ $status = {killed_by_signal} ] && status={stopped}
+    # Any other status is a crash, a timeout or an outage, after which the same command continues from a checkpoint.
     case $status in {final_statuses}) break ;; esac
 done
+case $status in {stopped} | {outage}) ;; *) exit $status ;; esac
+
+# A job that stopped and saved may always go back to the queue. Others may a few times in a row.
+requeues=$(cat "$tally" 2> /dev/null)
+if [ "$ending" = {saved} ]; then
+    requeues=0
+elif [ $((++requeues)) -gt {requeues} ]; then
+    echo "vidlang: the job ends with status $status, and is not requeued more than {requeues} times in a row" >&2
+    exit $status
+fi
+echo $requeues > "$tally" || exit $status
+job=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
+job=${{job:-$SLURM_JOB_ID}}
+# It is no longer running after scancel, or if rank 0 has requeued it.
+if scontrol show job "$job" | grep -q ' JobState=RUNNING '; then
+    echo "requeueing Slurm job $job after status $status" >&2
+    scontrol requeue "$job"
+fi
 exit $status
 """
 
@@ -89,7 +116,10 @@ def srun(cpus: int) -> list[str]:
 def submit(script: str, folder: Path) -> str:
     """Returns the job's id."""
     publish(folder / "job.sh", script)
-    submitted = subprocess.run(["sbatch", "--parsable", folder / "job.sh"], capture_output=True, text=True)
+    # The shell's SBATCH_* variables would override the script's lines, but not the command line.
+    directives = [shlex.split(line)[1] for line in script.partition("\n\n")[0].splitlines()[1:]]
+    command = ["sbatch", "--parsable", *directives, str(folder / "job.sh")]
+    submitted = subprocess.run(command, env=sbatch_environment(), capture_output=True, text=True)
     if submitted.returncode:
         raise UserError(f"sbatch refused {folder / 'job.sh'}: {' '.join(submitted.stderr.split())}")
     return submitted.stdout.strip().split(";")[0]
@@ -98,25 +128,33 @@ def submit(script: str, folder: Path) -> str:
 def job_script(options: Any, command: list[str], folder: Path, devices: int, gpus: bool, cpus: int, name: str) -> str:
     if "\\" in str(folder):
         raise UserError("Slurm cannot write a log under a path with a backslash; choose another --out")
+    own = own_options(options, "auto" if gpus else "cpu")
     settings = {
         "job-name": re.sub(r"[^\w.-]+", "_", name),
         "nodes": options.nodes,
         "ntasks-per-node": devices,
-        "gpus-per-node": devices if gpus else None,
+        "gpus-per-node": devices if gpus and not gpus_asked(own, options.nodes) else None,
         "cpus-per-task": cpus,
-        "partition": options.partition,
-        "account": options.account,
-        "time": options.time,
         "signal": f"USR1@{options.signal_seconds}",
         "output": str(folder).replace("%", "%%") + "/%j.log",
         "open-mode": "append",
     }
     directives = [f"--{name}={_quoted(str(value))}" for name, value in settings.items() if value is not None]
-    directives += ["--requeue", *(_other_option(option) for option in options.sbatch or [])]
+    directives += [
+        "--requeue",
+        *(f"--{name}" + ("" if value is None else f"={_quoted(value)}") for name, value in own.items()),
+    ]
     body = _BODY.format(
         directory=shlex.quote(str(Path.cwd())),
         restarts=options.restarts,
+        requeues=options.requeues,
         command=shlex.join(command),
+        folder=shlex.quote(str(folder)),
+        ending=slurm_task.ENDING_VARIABLE,
+        saved=slurm_task.SAVED,
+        stopped=exit_codes.STOPPED,
+        outage=exit_codes.OUTAGE,
+        killed_by_signal=128 + signal.SIGUSR1,
         final_statuses=" | ".join(map(str, (0, exit_codes.MISTAKE, exit_codes.GAVE_UP, exit_codes.STOPPED))),
     )
     return "#!/bin/bash\n" + "".join(f"#SBATCH {directive}\n" for directive in directives) + body
@@ -137,50 +175,3 @@ def _quoted(value: str) -> str:
     if not value.isprintable():
         raise UserError(f"{value!r} cannot stand in a job script; leave out its line breaks and control characters")
     return value if re.fullmatch(r"[\w@%:,./+=-]+", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
-
-
-def _other_option(option: str) -> str:
-    if not (match := re.fullmatch(r"(--[a-z][a-z-]*)(?:=(.*))?", option, re.DOTALL)):
-        raise UserError(f"--sbatch {option!r} is not one long option; write it as --sbatch=--name=value")
-    return match[1] if match[2] is None else f"{match[1]}={_quoted(match[2])}"
-
-
-def allocation(options: Any, accelerator: str) -> tuple[int, bool]:
-    """Ranks on each node, and whether each gets a GPU."""
-    gpus_by_node = _gpus_by_node(options.partition)
-    if gpus_by_node is None:
-        return options.devices or 1, accelerator != "cpu"
-    if options.nodes > len(gpus_by_node):
-        raise UserError(f"--nodes is {options.nodes} and the partition has {len(gpus_by_node)}; ask for fewer")
-    # The most GPUs that this many nodes all have.
-    most = sorted(gpus_by_node, reverse=True)[options.nodes - 1]
-    if accelerator == "cpu" or (accelerator == "auto" and not any(gpus_by_node)):
-        if accelerator == "auto":
-            log.warning("the partition has no GPUs, so the job will run on CPUs; choose another with --partition")
-        return options.devices or 1, False
-    if (options.devices or 1) > most:
-        raise UserError(
-            f"the partition has no {options.nodes} nodes with {options.devices or 1} GPUs each (at most {most}); "
-            "lower --devices or --nodes, or choose another --partition"
-        )
-    return options.devices or most, True
-
-
-def _gpus_by_node(partition: str | None) -> list[int] | None:
-    """For the partition, or the default one. None where Slurm cannot be asked."""
-    try:
-        command = ["sinfo", "--noheader", "--Node", "--format=%P %N %G"]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    rows = [line.split(maxsplit=2) for line in listing.splitlines()]
-    nodes = {
-        node: sum(map(int, re.findall(r"gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)", resources.strip())))
-        for name, node, resources in rows
-        if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
-    }
-    if not nodes:
-        names = ", ".join(sorted({name.rstrip("*") for name, _, _ in rows}))
-        wanted = f"partition {partition}" if partition else "default partition"
-        raise UserError(f"Slurm has no {wanted}; use --partition with one of {names}")
-    return list(nodes.values())

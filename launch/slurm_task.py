@@ -4,10 +4,16 @@ import logging
 import os
 import re
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
 from datamodules.errors import UserError
 
 log = logging.getLogger("vidlang")
+
+ENDING_VARIABLE = "VIDLANG_ENDING_FILE"
+"""Where ranks tell the script of `launch slurm` why they ended: the first failure's status, or `SAVED`."""
+SAVED = "saved"
 
 
 def adopt_rank() -> bool:
@@ -29,17 +35,31 @@ def adopt_rank() -> bool:
     return True
 
 
+def note_failure(status: int) -> int:
+    """Returns `status`."""
+    if ending := os.environ.get(ENDING_VARIABLE):
+        with suppress(OSError), Path(ending).open("x") as file:
+            file.write(str(status))
+    return status
+
+
 def requeue() -> None:
     """Put this batch job back in the queue, unless Slurm is ending it: `scancel` also sends SIGTERM."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # The last task's own id is the array's, and names them all.
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    if ending := os.environ.get(ENDING_VARIABLE):
+        with suppress(OSError):
+            Path(ending).write_text(SAVED)
     try:
         state = _scontrol("show", "job", job).split()
         if {"JobState=RUNNING", "BatchFlag=1", "Requeue=1"} <= set(state):
             log.info(f"requeueing Slurm job {job}")
             _scontrol("requeue", job)
     except (OSError, subprocess.SubprocessError) as error:
-        log.warning(f"could not requeue Slurm job {job} ({error}); submit it again to continue")
+        if not ending:  # Otherwise the job's script does it, as it must for ranks in a container without scontrol.
+            log.warning(f"could not requeue Slurm job {job} ({error}); submit it again to continue")
 
 
 def _scontrol(*arguments: str) -> str:

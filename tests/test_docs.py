@@ -55,3 +55,12 @@ def test_the_python_example_runs(drawn, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL)[1], {})
     assert "R@10" in capsys.readouterr().out
+
+
+def test_torchrun_is_given_its_time_to_stop_in_a_way_that_every_supported_torch_accepts(monkeypatch):
+    from torch.distributed.launcher.api import LaunchConfig
+
+    text = (ROOT / "docs" / "launching.md").read_text()
+    assert not re.search("--shutdown.timeout", text)  # torch 2.11 lacks the flag.
+    monkeypatch.setenv(*re.search(r"(\w+_TIMEOUT)=(\d+)", text).groups())
+    assert getattr(LaunchConfig(1, 1, 1), "shutdown_timeout", 300) == 300

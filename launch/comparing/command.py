@@ -13,6 +13,7 @@ from typing import Any
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish
 from launch import exit_codes, slurm
+from launch.allocation import allocation
 from launch.comparing.jobs import Job, jobs_of
 from launch.comparing.plan import DATA_KEYS, load_plan
 from launch.comparing.report import REPORT_NAME, write_report
@@ -61,7 +62,7 @@ def _submit(options: Any, jobs: list[Job], out: Path) -> int:
             print(f"{job.name} is still Slurm job {noted.read_text()}")
         elif not all(step.finished for step in job.steps):
             trainer = job.entry.pretraining.resolved.trainer
-            devices, gpus = slurm.allocation(options, trainer.accelerator)
+            devices, gpus = allocation(options, trainer.accelerator)
             cpus = options.cpus_per_task or (trainer.workers + 1 if gpus else 1)
             given = {key: options[key] for key in (*DATA_KEYS, "steps")} | {"out": out, "devices": devices}
             command = [*vidlang_command(), "compare", plan, f"--slurm_job={job.name}", f"--cpus_per_task={cpus}"]

@@ -16,6 +16,7 @@ from datamodules.batching import BatchPlan
 from datamodules.errors import UserError, VidlangError
 from pipeline.devices import pick_device
 from pipeline.layers.teams import Team
+from pipeline.training.gloo_interface import choose_gloo_interface
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class Cluster:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         timeout = _timeout(timeout_seconds)
+        choose_gloo_interface()
         if not dist.is_initialized():
             alone: dict[str, Any] = {"store": dist.HashStore()} if world_size == 1 else {}
             backend = "nccl" if device.type == "cuda" else "gloo"

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launch import slurm
+from launch import allocation
 from pipeline import load_recipe
 from tests.processes import started
 from tests.ranks import Case, free_port, launch
@@ -50,6 +50,11 @@ ReturnToService=2
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
+# These have no daemon. Slurm still judges and queues a job that asks for them.
+GresTypes=gpu
+NodeName=g[1-2] NodeAddr=127.0.0.1,127.0.0.1 Port={ports[3]},{ports[4]} CPUs=32 Gres=gpu:h100:4 Features=h100,ib
+NodeName=g[3-4] NodeAddr=127.0.0.1,127.0.0.1 Port={ports[5]},{ports[6]} CPUs=32 Gres=gpu:v100:2 Features=v100,ib
+PartitionName=accelerated Nodes=g[1-4] State=UP
 """
 SETTINGS = {"trainer.steps": 80, "trainer.workers": 1}
 
@@ -67,7 +72,7 @@ def cluster():
         folder.chmod(0o755)
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o600)
-        ports = [free_port() for _ in range(3)]
+        ports = [free_port() for _ in range(7)]
         (folder / "slurm.conf").write_text(
             CONFIG.format(folder=folder, host=socket.gethostname().split(".")[0], ports=ports)
         )
@@ -79,9 +84,12 @@ def cluster():
         wait_for((folder / "munge.socket").exists, 30)
         for daemon in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]):
             stack.enter_context(started(daemon, folder / "log"))
-        wait_for(lambda: ask("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle", "idle"], 60)
+        wait_for(
+            lambda: ask("sinfo", "--noheader", "--Node", "--partition=main", "--format=%T").split() == ["idle", "idle"],
+            60,
+        )
         yield
-        ask("scancel", "--partition=main")
+        ask("scancel", "--user=root")
         wait_for(lambda: not ask("squeue", "--noheader"), 90)
 
 
@@ -165,7 +173,7 @@ def test_a_crashed_rank_is_restarted_within_the_allocation(cluster, features, tm
     ("flags", "named"),
     [
         (["--nodes", 3], "the partition has 2"),
-        (["--nodes", 2, "--partition", "gpu"], "one of main"),
+        (["--nodes", 2, "--partition", "gpu"], "one of accelerated, main"),
         (["--nodes", 2, "--trainer.accelerator", "cuda"], "no 2 nodes with 1 GPUs"),
         (["--nodes", 2, "--time", "soon"], "sbatch refused"),
         (["--nodes", 2, "--account", "a\ntouch ran"], "line breaks"),
@@ -178,11 +186,11 @@ def test_what_the_cluster_cannot_give_is_refused(cluster, features, tmp_path, ca
 
 def test_a_dry_run_prints_the_script_for_the_partitions_gpus(features, tmp_path, capfd, monkeypatch):
     sinfo = tmp_path / "sinfo"
-    rows = ["big* a gpu:h100:4(S:0-1)", "big* b gpu:2,gpu:a100:2,nic:9", "big* c (null)", "other d gpu:8"]
+    rows = ["big* a gpu:h100:4(S:0,1) x", "big* b gpu:2,gpu:a100:2,nic:9 x", "big* c (null) x", "other d gpu:8 x"]
     sinfo.write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
     sinfo.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    assert slurm._gpus_by_node(None) == [4, 4, 0]
+    assert allocation._gpus_by_node({}) == [4, 4, 0]
     settings = {"trainer.accelerator": "auto", "stages.all.global_batch_size": 16}
     arguments = "launch", "slurm", *toy_arguments(features, tmp_path / "run", settings), "--dry_run"
     status, script, _ = cli(capfd, *arguments, "--nodes", 2)
