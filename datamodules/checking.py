@@ -44,6 +44,8 @@ class CheckReport:
     """How many subtitles, questions, classes, scores and segments there are, where there are any."""
     spreads: dict[str, Spread]
     """Of `video_seconds`, `captions_a_video`, `caption_words` and, for timed captions, `caption_seconds`."""
+    bad_rate: float = 0.0
+    """The share of all records that are bad. A tar that cannot be opened counts with all of its records."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,10 @@ def check(
             faulty.append(Problem(result.item.stored.key, result.reason) if isinstance(result, Lost) else result)
     spreads = {name: spread for name in _MEASURES if (spread := tallies[name].spread())}
     captions, count = items.pop("captions", 0), len(shard_set.shards)
-    return CheckReport(
-        videos, captions, round(seconds, 2), count, shard_set.streams, bad + faulty, dict(items), spreads
-    )
+    bad += faulty
+    lost = max(len(bad), len(shard_set) - videos)
+    rate = lost / (lost + videos)
+    return CheckReport(videos, captions, round(seconds, 2), count, shard_set.streams, bad, dict(items), spreads, rate)
 
 
 def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:

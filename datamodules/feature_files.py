@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.absence import is_failure_of_storage, source_away
 from datamodules.errors import BadSample, UserError
 from datamodules.formats.common.files import list_files
 from datamodules.lazy import lazy
@@ -147,6 +148,10 @@ class _Collection:
             return (self.location / name).stat().st_size if self._is_folder else self._mean_size
         except FileNotFoundError as error:  # A broken link.
             raise BadSample(str(error)) from error
+        except OSError as error:
+            if is_failure_of_storage(error):
+                raise source_away(self.location / name if self._is_folder else self.location, error) from error
+            raise
 
     @lazy
     def _mean_size(self) -> int:

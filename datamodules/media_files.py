@@ -1,5 +1,6 @@
 """Video, picture and sound files, as what `prepare` stores of them."""
 
+import errno
 import io
 import re
 import stat
@@ -8,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from datamodules.absence import is_failure_of_storage, source_away
 from datamodules.errors import BadSample
 from datamodules.heartbeat import waiting_for_storage
 from datamodules.limits import require_size
@@ -44,7 +46,9 @@ class MediaFiles:
         """None if there is no such file."""
         try:
             status = source.path.stat()
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            if is_failure_of_storage(error):
+                raise source_away(source.path, error) from error
             return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
@@ -52,7 +56,9 @@ class MediaFiles:
         path, extension = source.path, source.path.suffix[1:].lower()
         with waiting_for_storage():
             if (size := self.size_of(source)) is None:
-                raise BadSample(f"its video is missing: {path}")
+                raise BadSample(f"its video is missing: {path}") from FileNotFoundError(
+                    errno.ENOENT, "it is missing now"
+                )
             try:
                 file = path.open("rb")
             except PermissionError as error:

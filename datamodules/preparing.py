@@ -10,9 +10,10 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from datamodules.errors import BadSample, UserError
+from datamodules.absence import is_away, source_away
+from datamodules.errors import BadSample, StorageError, UserError
 from datamodules.exclusion import Exclusion
 from datamodules.feature_files import FeatureFiles, Features
 from datamodules.files import require_writable
@@ -49,7 +50,7 @@ def prepare(
 
     An `encoding` of None keeps the source bytes. `features` are stored in place of the videos, which may then be None.
     Called again after an interruption, it goes on. The result depends on neither `workers` nor `world_size`. Missing
-    and unreadable videos are left out and named in the report.
+    and unreadable videos are left out and named in the report. One that goes away meanwhile raises StorageError.
     """
     if shard_records < 1 or not shard_megabytes > 0:
         raise UserError("--shard_records and --shard_megabytes must be above zero")
@@ -71,13 +72,19 @@ def prepare(
         listing = None if annotations is None else Path(annotations)
         plan = _Plan(partial(read_annotations, format, listing, root, split, columns=columns), exclusion)
         plan.divide(files.size_of, shard_records, shard_megabytes * 1e6)
+        if plan.last_found:  # If the mount dropped meanwhile, this plan would make a later, whole one be refused.
+            _require_unchanged(files, plan.last_found)
 
         def make(names: list[str]) -> Generator[Made | Problem, None, None]:
             with closing(
                 ordered_map(partial(_convert, files), plan.sources(names), workers, decode_deadline)
             ) as results:
                 for result in results:
-                    yield Problem(result.item.record.video_id, result.reason) if isinstance(result, Lost) else result
+                    if isinstance(result, Lost):
+                        _require_unchanged(files, result.item)
+                        yield Problem(result.item.source.record.video_id, result.reason)
+                    else:
+                        yield result
 
         settings: dict[str, Any] = {
             "format": format,
@@ -90,15 +97,22 @@ def prepare(
     return replace(report, excluded=plan.excluded)
 
 
+class _Planned(NamedTuple):
+    source: Source
+    size: int | None
+    """When the job was planned. None if it was missing then."""
+
+
 class _Plan:
-    """Which videos go into which shard. It holds 8 bytes for each video, and reads the annotations again for the rest.
+    """Which videos go into which shard. It holds 16 bytes for each video, and reads the annotations again for the rest.
 
     Shards are cut by the sizes of the source files, which every host can know without converting any.
     """
 
     def __init__(self, read: Callable[[], Iterable[Source]], exclusion: Exclusion | None) -> None:
         self._read, self._exclusion = read, exclusion
-        self._marks = array("Q")
+        self._marks, self._sizes = array("Q"), array("q")
+        self.last_found: _Planned | None = None
         self.counts: dict[str, int] = {}
         self.excluded = 0
         self.digest = ""
@@ -116,9 +130,11 @@ class _Plan:
                     counts.append(0)
                     records, total = 0, 0
                 records, total = records + 1, total + size
+                self.last_found = _Planned(source, size)
             counts[-1] += 1
             kept_id = source.record.video_id
             self._marks.append(_mark(source))
+            self._sizes.append(-1 if size is None else size)
             digest.update(f"{self._marks[-1]} {size}\n".encode())
         if not self._marks:
             raise UserError(f"all {self.excluded} videos are on the list given to --exclude; check that list")
@@ -127,20 +143,20 @@ class _Plan:
         self.counts = {f"shard-{number:06d}.tar": count for number, count in enumerate(counts)}
         self.digest = digest.hexdigest()[:16]
 
-    def sources(self, names: list[str]) -> Iterator[Source]:
+    def sources(self, names: list[str]) -> Iterator[_Planned]:
         """Those of the named shards, in order."""
         wanted = set(names)
         kept = itertools.chain((one for one in self._read() if not self._is_excluded(one)), itertools.repeat(None))
-        marked = zip(self._marks, kept, strict=False)
+        marked = zip(self._marks, self._sizes, kept, strict=False)
         for name, count in self.counts.items():
-            for mark, source in itertools.islice(marked, count):
+            for mark, size, source in itertools.islice(marked, count):
                 if name in wanted:
                     if source is None or _mark(source) != mark:
                         raise UserError(
                             "the annotations or the videos changed while they were being prepared; "
                             "put them back, or start again in another --out"
                         )
-                    yield source
+                    yield _Planned(source, None if size < 0 else size)
             if name == names[-1]:
                 return
 
@@ -153,7 +169,8 @@ def _mark(source: Source) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def _convert(files: MediaFiles | FeatureFiles, source: Source) -> Made | Problem:
+def _convert(files: MediaFiles | FeatureFiles, planned: _Planned) -> Made | Problem:
+    source = planned.source
     try:
         if not source.record.is_annotated and files.size_of(source) is not None:
             raise _unannotated(source.dropped)
@@ -163,8 +180,28 @@ def _convert(files: MediaFiles | FeatureFiles, source: Source) -> Made | Problem
         if not record.is_annotated:
             raise _unannotated(dropped)
     except BadSample as error:
+        if planned.size is not None and is_away(error.__cause__):
+            raise _gone(files, planned, error.__cause__) from error
+        _require_unchanged(files, planned)
         return Problem(source.record.video_id, str(error))
+    except OSError as error:
+        if is_away(error):
+            raise _gone(files, planned, error) from error
+        raise
     return Made(record, members, dropped, facts)
+
+
+def _require_unchanged(files: MediaFiles | FeatureFiles, planned: _Planned) -> None:
+    """Only a video that is as it was found may be called bad, which is for good."""
+    if planned.size is not None and (size := files.size_of(planned.source)) != planned.size:
+        raise _gone(files, planned, "it is missing now" if size is None else "its size has changed")
+
+
+def _gone(files: MediaFiles | FeatureFiles, planned: _Planned, reason: object) -> StorageError:
+    if isinstance(files, FeatureFiles):
+        return source_away(f"the features of {planned.source.record.video_id}", reason)
+    stand_in = f". If it is gone for good, any file of {planned.size} bytes in its place is left out as unreadable"
+    return source_away(planned.source.path, reason, stand_in * (planned.size is not None))
 
 
 def _unannotated(dropped: tuple[str, ...]) -> BadSample:

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from jsonargparse import ArgumentParser
-from jsonargparse.typing import NonNegativeInt, PositiveInt
+from jsonargparse.typing import ClosedUnitInterval, NonNegativeInt, PositiveInt
 
 from datamodules.formats import FORMATS
 from launch import exit_codes
@@ -128,6 +128,9 @@ def _extract(parser: ArgumentParser) -> None:
 def _check(parser: ArgumentParser) -> None:
     parser.add_argument("shards", help=_SHARDS)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--max_bad_rate", type=ClosedUnitInterval, default=0.0, help="the share of bad records that still exits with 0"
+    )
     parser.add_argument("--workers", type=NonNegativeInt, help="processes (one for each core)")
     _guarding(parser)
 
@@ -210,6 +213,12 @@ def _compare(parser: ArgumentParser) -> None:
     parser.add_argument("--test_shards", help="to score")
     parser.add_argument("--out", required=True, help="the folder for runs and report. The same command continues")
     parser.add_argument("--steps", type=PositiveInt, help="length of each pre-training, and the most of a fine-tuning")
+    parser.add_argument(
+        "--max_failed_rate",
+        type=ClosedUnitInterval,
+        default=0.0,
+        help="the share of failed results that still exits with 0",
+    )
     parser.add_argument("--jobs", type=PositiveInt, default=1, help="runs at once on this host")
     parser.add_argument("--devices", type=PositiveInt, help="ranks of a run on each host (its share of the GPUs)")
     parser.add_argument("--dry_run", action="store_true", help="check the plan, print the commands left and stop")

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import UserError
+from launch import exit_codes
 from launch.sharing import local_rank_of, share_of, share_of_task
 
 if TYPE_CHECKING:
+    from datamodules.checking import CheckReport
     from datamodules.feature_files import Features
     from datamodules.shards.job import WriteReport
 
@@ -113,13 +115,22 @@ def run_vocabulary(options: Any) -> None:
     print(f"Wrote {words} visual words to {options.out}")
 
 
-def run_check(options: Any) -> None:
+def run_check(options: Any) -> int:
     from datamodules.checking import check
 
     report = check(options.shards, options.workers, options.decode_deadline)
     if options.json:
         print(json.dumps(asdict(report)))
-        return
+    else:
+        _print_checked(report)
+    if report.videos and report.bad_rate <= options.max_bad_rate:
+        return 0
+    remedy = f", which is over --max_bad_rate {options.max_bad_rate:g}; mend them, or raise that" * bool(report.videos)
+    log.warning(f"{100 * report.bad_rate:.3g}% of the records are bad{remedy}")
+    return exit_codes.GAVE_UP
+
+
+def _print_checked(report: CheckReport) -> None:
     print(f"{report.videos} videos, {report.captions} captions and {report.seconds:.0f} s in {report.shards} shards")
     if report.items:
         print(", ".join(f"{count} {name}" for name, count in report.items.items()))
@@ -232,7 +243,6 @@ def run_import(options: Any) -> None:
 
 
 def run_demo(options: Any) -> int:
-    from launch import exit_codes
     from launch.demo import demo
     from launch.using import result_table
 

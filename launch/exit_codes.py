@@ -2,7 +2,7 @@
 
 MISTAKE = 2
 GAVE_UP = 3
-"""Storage failed, too many steps were not finite, or a check of `doctor` failed."""
+"""Storage failed, too many steps were not finite, or `doctor`, `check` or `compare` found failures."""
 OUTAGE = 69
 """A store stayed away for too long. This is EX_UNAVAILABLE, and the launchers start the job again."""
 STOPPED = 75

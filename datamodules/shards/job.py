@@ -22,6 +22,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from datamodules.absence import source_away
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder, publish
 from datamodules.progress import with_progress
@@ -203,8 +204,7 @@ class ShardJob:
                 key = result.record.video_id
                 problems.extend({"what": "caption", "key": key, "reason": reason} for reason in result.dropped)
                 facts.update(result.facts.items())
-                members = result.members.items()
-                yield result.record, {kind: m.read_bytes() if isinstance(m, Path) else m for kind, m in members}
+                yield result.record, {kind: _content(member) for kind, member in result.members.items()}
 
         entry = write_shard(staging / name, records())
         receipt = {"shard": asdict(entry), "problems": problems, "facts": [[*fact, n] for fact, n in facts.items()]}
@@ -253,6 +253,13 @@ class ShardJob:
 
     def _spare_name(self) -> Path:
         return self.out / f"{UNFINISHED_NAME}-{uuid.uuid4().hex}"
+
+
+def _content(member: bytes | Path) -> bytes:
+    try:
+        return member.read_bytes() if isinstance(member, Path) else member
+    except OSError as error:
+        raise source_away(member, error) from error
 
 
 def _report(shards: list[ShardEntry], problems: Iterable[dict[str, str]]) -> WriteReport:

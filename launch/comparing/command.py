@@ -45,7 +45,11 @@ def compare_command(options: Any) -> int:
         log.info("stopped; the same command continues")
         return status
     log.info(f"the report is {out / REPORT_NAME}")
-    return 0 if any(outcome.status == "ok" for outcome in outcomes) else exit_codes.GAVE_UP
+    failed = sum(outcome.status != "ok" for outcome in outcomes)
+    if failed < len(outcomes) and failed / len(outcomes) <= options.max_failed_rate:
+        return 0
+    log.warning(f"{failed} of the {len(outcomes)} results failed, and --max_failed_rate is {options.max_failed_rate:g}")
+    return exit_codes.GAVE_UP
 
 
 def _submit(options: Any, jobs: list[Job], out: Path) -> int:

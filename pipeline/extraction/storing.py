@@ -10,8 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from datamodules.absence import source_away
 from datamodules.record import Caption, Record
 from datamodules.shards import storage
+from datamodules.shards.folders import ShardFolder
 from datamodules.shards.job import Facts, Made, ShardJob, Share, WriteReport
 from datamodules.shards.manifest import Extractor, Manifest, ShardEntry
 from datamodules.shards.shardset import ShardSet
@@ -41,8 +43,11 @@ def store(maker: StreamMaker, out: Path, share: Share, on_record: Callable[[], N
     numbers = {entry.name: number for number, entry in enumerate(entries)}
 
     def make(names: list[str]) -> Generator[Made | Problem, None, None]:
+        made_from = (name for name in names for _ in range(entries[numbers[name]].records))
         with closing(maker.make([numbers[name] for name in names])) as results:
-            for result in results:
+            for result, name in zip(results, made_from, strict=False):
+                if isinstance(result, Problem):
+                    _require_whole(source.shards[numbers[name]][0], name)
                 if on_record:
                     on_record()
                 yield result
@@ -62,6 +67,14 @@ def store(maker: StreamMaker, out: Path, share: Share, on_record: Callable[[], N
     settings = {**made_by, "stream": maker.stream, **maker.settings, "inputs": digest_of([entries, source.video])}
     counts = {entry.name: entry.records for entry in entries}
     return ShardJob(out, counts, settings, make, describe).run(share, "Extracting")
+
+
+def _require_whole(folder: ShardFolder | None, name: str) -> None:
+    """A record past the end of a tar that is still being copied is no bad video, and must not be left out for good."""
+    while folder and name in folder.entries:
+        for location, fault in folder.damaged([folder.entries[name]]).items():
+            raise source_away(location, f"it {fault}")
+        folder = None if folder.has_media else folder.joined
 
 
 def digest_of(values: Iterable[object]) -> str:

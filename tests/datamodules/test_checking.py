@@ -104,3 +104,23 @@ def test_a_stale_missing_or_damaged_index_names_its_shard(features, tmp_path):
     for number, (problem, reason) in enumerate(zip(report.bad, reasons, strict=True)):
         assert problem.key == f"shard-{number:06d}.tar" and reason in problem.reason
     assert report.videos == 35
+
+
+@pytest.mark.parametrize(
+    ("gone", "rate", "status", "bad_rate"),
+    [
+        ("nothing", 0, 0, 0),
+        ("shard-000000.tar", 0, 3, 0.05),
+        ("shard-000000.tar", 0.04, 3, 0.05),
+        ("shard-000000.tar", 0.05, 0, 0.05),
+        ("shard-000005.index.json", 0.05, 3, 0.1),
+        ("*.tar", 1, 3, 1),
+    ],
+)
+def test_the_status_says_whether_too_many_records_are_bad(features, tmp_path, capfd, gone, rate, status, bad_rate):
+    for path in shutil.copytree(features, tmp_path / "shards").glob(gone):
+        path.unlink()
+    command = "check", tmp_path / "shards", "--workers", 0, *["--max_bad_rate", rate] * bool(rate)
+    assert cli(capfd, *command)[0] == status
+    ended, output, errors = cli(capfd, *command, "--json")
+    assert (ended, json.loads(output)["bad_rate"], "records are bad" in errors) == (status, bad_rate, bool(status))

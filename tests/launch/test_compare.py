@@ -85,7 +85,7 @@ def test_a_failed_run_stops_no_other_and_a_killed_comparison_continues(features,
 
     status, printed, errors = cli(capfd, *command, "--jobs", 2)
     univl, vatt = results(out)
-    assert status == 0 and printed == (out / "results.md").read_text() and "vatt/seed-0: pre-training failed" in errors
+    assert status == 3 and printed == (out / "results.md").read_text() and "vatt/seed-0: pre-training failed" in errors
     assert (univl["model"], univl["task"], univl["status"]) == ("univl", "retrieval", "ok")
     assert univl["scores"]["R@10"] == 100 and univl["pretraining"]["records"] == 600 < univl["pretraining"]["flops"]
     assert (vatt["status"], vatt["scores"]) == ("failed", {}) and "learns from pixels" in vatt["error"]
@@ -141,6 +141,24 @@ def test_the_table_gives_the_spread_over_seeds_and_captions_stay_text(features, 
     table, page = (tmp_path / "results.md").read_text(), Page(tmp_path / "report.html")
     assert f"| a\\_b | 0.300 ± {statistics.stdev([0.1, 0.2, 0.6]):.3f} | 2 | 3 + 1 failed |" in table
     assert not re.search(r"(?<!\\)[<*]", table) and MARKUP in page.texts and not page.tags & {"script", "img"}
+
+
+@pytest.mark.parametrize(("failed", "rate", "status"), [(0, 0, 0), (1, 0, 3), (1, 0.24, 3), (1, 0.25, 0), (4, 1, 3)])
+def test_the_status_says_whether_too_many_runs_failed(features, tmp_path, capfd, monkeypatch, failed, rate, status):
+    def run(jobs, slots, after_each):
+        for job in jobs:
+            for step in job.steps:
+                step.note_start()
+            job.pretraining.note_end("it broke" if job.seed < failed else None)
+            if job.seed >= failed:
+                (job.scorings["retrieval"].folder / "result.json").write_text('{"R@1": 1, "chance": {}}')
+                (job.scorings["retrieval"].folder / "predictions.jsonl").touch()
+
+    monkeypatch.setattr("launch.comparing.command.run_jobs", run)
+    plan = write_plan(tmp_path, models={"a": UNIVL}, seeds=[0, 1, 2, 3])
+    ended, printed, _ = cli(capfd, *arguments(plan, features, tmp_path), *["--max_failed_rate", rate] * bool(rate))
+    assert ended == status and printed == (tmp_path / "results.md").read_text()
+    assert [row["status"] for row in results(tmp_path)].count("failed") == failed
 
 
 @pytest.mark.parametrize("plan", shipped_plans())
