@@ -1,8 +1,9 @@
 """Exports, in the Hugging Face Hub's layout. Also finding the model that a path names."""
 
 import json
+import logging
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from pipeline.naming import (
     no_model_at,
     require_no_export,
 )
+from pipeline.readiness import Progress, warn_of_untrained_parts
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
 from pipeline.training.checkpoint_store import STATE_NAME, Checkpoint, CheckpointStore, LoadedCheckpoint
@@ -30,6 +32,8 @@ from pipeline.training.cluster import Cluster
 from pipeline.training.run_folder import checkpoint_location
 from pipeline.training.spread_files import SpreadFiles
 from pipeline.weights import read_foreign_weights
+
+log = logging.getLogger("vidlang")
 
 FORMAT_VERSION = 1
 Location = str | os.PathLike[str]
@@ -41,12 +45,19 @@ class Export:
     location: str
 
     def spec(self) -> ModelSpec:
+        return ModelSpec.from_dict(self._fields())
+
+    def progress(self) -> Progress | None:
+        """None for imported weights, and for an export that does not say."""
+        return Progress.from_dict(self._fields().get("progress"))
+
+    def _fields(self) -> dict[str, Any]:
         config = Path(self.location) / CONFIG_NAME
         if not config.is_file():
             raise UserError(
                 f"{self.location} has weights but no {CONFIG_NAME}; copy the whole export, or use `vidlang import`"
             )
-        return ModelSpec.from_dict(parse_versioned(config.read_bytes(), str(config), "vidlang-export", FORMAT_VERSION))
+        return parse_versioned(config.read_bytes(), str(config), "vidlang-export", FORMAT_VERSION)
 
     def model(self, weights: dict[str, Tensor] | None = None) -> SavedModel:
         """`weights` are its own, if they have been read already."""
@@ -57,10 +68,29 @@ class Export:
 
 def find_model(path: str | os.PathLike[str], *, best: bool = False) -> Export | Checkpoint:
     """An export, a Hub repository, one checkpoint, or a run: its newest whole checkpoint, or its best."""
-    found = _locate(path)
+    return _find(path, best)[0]
+
+
+def _find(path: Location, best: bool) -> tuple[Export | Checkpoint, Progress | None]:
+    found, run_finished = _locate(path), False
     if isinstance(found, CheckpointStore):
-        return _required(found.best() if best else found.newest_whole(), path)
-    return found.verified() if isinstance(found, Checkpoint) else found
+        store, found = found, _required(found.best() if best else found.newest_whole(), path)
+        run_finished = best and store.steps()[-1] >= found.loop.total_steps
+    elif isinstance(found, Checkpoint):
+        found = found.verified()
+    return found, _noted_progress(found, path, run_finished)
+
+
+def _noted_progress(found: Export | Checkpoint, path: Location, run_finished: bool = False) -> Progress | None:
+    """Warns of what a user should know before relying on these weights."""
+    if isinstance(found, Export):
+        progress = found.progress()
+    else:
+        loop = found.loop
+        progress = Progress(loop.step, loop.total_steps, loop.bad_steps, run_finished or loop.step >= loop.total_steps)
+    for caution in progress.cautions if progress else ():
+        log.warning(f"the model in {path} {caution}")
+    return progress
 
 
 def find_spec(path: Location) -> ModelSpec:
@@ -79,12 +109,16 @@ def load_together(path: Location, cluster: Cluster) -> SavedModel:
 
     def read() -> SavedModel:
         if isinstance(found, Export):
+            _noted_progress(found, path)
             return found.model(_weights_read_together(found, cluster) if same_files else None)
         if not same_files:
             return find_model(path).model()
         if isinstance(found, Checkpoint):
-            return LoadedCheckpoint.read(found.location, cluster).model()
-        return _required(found.load_newest(cluster), path).model()
+            loaded: Checkpoint = LoadedCheckpoint.read(found.location, cluster)
+        else:
+            loaded = _required(found.load_newest(cluster), path)
+        _noted_progress(loaded, path)
+        return loaded.model()
 
     return cluster.on_every_rank(read)
 
@@ -123,16 +157,19 @@ def _required(checkpoint: Checkpoint | None, path: Location) -> Checkpoint:
 
 
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, best: bool = False) -> SavedModel:
-    found, facts = find_model(run, best=best), {}
+    (found, progress), facts = _find(run, best), {}
     if isinstance(found, Checkpoint):
         facts = {"steps": found.loop.step, "records in its training set": found.fields["run"]["shards"]["records"]}
         facts |= {f"validation {name}": value for name, value in found.fields["validation"].items()}
     model = found.model()
-    write_export(model, Path(out), facts)
+    write_export(model, Path(out), facts, progress)
+    warn_of_untrained_parts(model.weights, os.fspath(run))
     return model
 
 
-def write_export(model: SavedModel, folder: Path, facts: dict[str, Any] | None = None) -> None:
+def write_export(
+    model: SavedModel, folder: Path, facts: dict[str, Any] | None = None, progress: Progress | None = None
+) -> None:
     require_no_export(folder)
     make_writable_folder(folder)
     with published(folder / WEIGHTS_NAME) as file:
@@ -140,8 +177,10 @@ def write_export(model: SavedModel, folder: Path, facts: dict[str, Any] | None =
     if model.text is not None:
         publish(folder / TOKENIZER_NAME, model.text.definition)
     if not (folder / CARD_NAME).exists():
-        publish(folder / CARD_NAME, model_card(model, facts or {}))
+        publish(folder / CARD_NAME, model_card(model, facts or {}, progress))
     fields = {"format": "vidlang-export", "version": FORMAT_VERSION, **model.spec.to_dict()}
+    if progress:
+        fields["progress"] = asdict(progress)
     publish(folder / CONFIG_NAME, json.dumps(fields, indent=1))
 
 

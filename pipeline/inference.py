@@ -21,6 +21,7 @@ from pipeline.devices import inferring, pick_device
 from pipeline.exporting import Location, find_model
 from pipeline.models.base import Network
 from pipeline.models.transfer import Seen
+from pipeline.readiness import warning_if_untrained
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.base import Task
 from pipeline.tasks.matching import EMBEDDINGS, Matcher
@@ -128,7 +129,7 @@ class Model(SavedModel):
 
     def _network(self, model: SavedModel) -> Network:
         if (key := model.spec.has_backbone) not in self._networks:
-            self._networks[key] = model.build().to(pick_device(self.device))
+            self._networks[key] = warning_if_untrained(model.build()).to(pick_device(self.device))
         return self._networks[key]
 
     def _task(self, name: str, settings: dict[str, Any] | None = None) -> Task:

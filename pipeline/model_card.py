@@ -5,10 +5,11 @@ from typing import Any
 
 import yaml
 
+from pipeline.readiness import Progress, untrained_parts
 from pipeline.saved_model import SavedModel
 
 
-def model_card(model: SavedModel, facts: dict[str, Any]) -> str:
+def model_card(model: SavedModel, facts: dict[str, Any], progress: Progress | None = None) -> str:
     """`facts` are what its checkpoint says of the training. They name no path, as the card may be published."""
     spec, task = model.spec, model.spec.task and model.spec.task.config.name
     header = {"library_name": "vidlang", "tags": ["video-language", spec.architecture, *filter(None, [task])]}
@@ -22,6 +23,7 @@ def model_card(model: SavedModel, facts: dict[str, Any]) -> str:
         "rows of a clip at most": spec.video.max_frames,
         "tokens of a text at most": spec.data.max_tokens,
         **facts,
+        "parts that never trained": untrained_parts(model.weights) or None,
     }
     use = {
         "captioning": 'print(model.caption("clip.mp4"))',
@@ -29,9 +31,10 @@ def model_card(model: SavedModel, facts: dict[str, Any]) -> str:
     }.get(task or "retrieval", f'print(pipeline.evaluate("{task}", "THIS_MODEL", "shards/").scores)')
     # Indented, so that names from a user's files are shown as text.
     listing = "".join(f"    {name}: {json.dumps(value)}\n" for name, value in described.items() if value is not None)
+    cautions = "".join(f"**This model {caution}.**\n\n" for caution in (progress.cautions if progress else ()))
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n"
-        f"# A video-language model, {f'fine-tuned for {task}' if task else 'pre-trained'}\n\n{listing}\n"
+        f"# A video-language model, {f'fine-tuned for {task}' if task else 'pre-trained'}\n\n{cautions}{listing}\n"
         "## Use\n\nWith vidlang installed, and this folder or repository in place of `THIS_MODEL`:\n\n"
         f'```python\nimport pipeline\n\nmodel = pipeline.load("THIS_MODEL")\n{use}\n```\n\n'
         "## Before you publish it\n\n"

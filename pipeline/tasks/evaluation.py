@@ -18,6 +18,7 @@ from pipeline.config.sections import TrainerConfig, WandbConfig
 from pipeline.exporting import Location, find_model
 from pipeline.models.base import Network
 from pipeline.naming import RESULT_NAME, require_no_result
+from pipeline.readiness import warning_if_untrained
 from pipeline.tasks.base import Task
 from pipeline.tasks.ranking import Watch
 from pipeline.tasks.sweep import BATCH_SIZE, Sweep
@@ -129,7 +130,7 @@ def evaluate(
         ready = task_on(saved, task, shard_set, settings or {}, workers)
         reader = open_reader(saved.spec, shard_set, ready.config.modality)
         evaluation = Evaluation(ready, shard_set, reader, workers, batch_size)
-        return evaluation, saved.build().to(cluster.device), found.location
+        return evaluation, warning_if_untrained(saved.build()).to(cluster.device), found.location
 
     evaluation, network, checkpoint = cluster.on_every_rank(set_up)
     result = evaluation.run(network, cluster, iter if cluster.rank else _shown)

@@ -20,6 +20,7 @@ from pipeline.layers.pretrained import TextWeights
 from pipeline.models.added.objectives import HEADS
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
+from pipeline.readiness import warn_of_untrained_parts
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tasks.tuning import new_tuning
 from pipeline.tokenizer import TextTokenizer
@@ -114,6 +115,7 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet, same_task
 
 def initialised_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
     model = adopted_model(saved, recipe, shards)
+    warn_of_untrained_parts(saved.weights, "the model given to --init")
     asked = asdict(recipe.model)
     if others := [f"{key} {value}" for key, value in asdict(model.spec.model).items() if value != asked[key]]:
         log.warning(f"these model keys come from --init, not from the recipe: {', '.join(others)}")
