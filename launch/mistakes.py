@@ -19,7 +19,7 @@ _WITHOUT_CHECKS = ("prepare", "check", "doctor", "status")
 
 
 def refuse_mistakes(command: str, options: Any) -> None:
-    if command in _WITHOUT_CHECKS or "torch" in sys.modules or _is_one_of_several_ranks():
+    if command in _WITHOUT_CHECKS or not _can_save_time():
         return
     # NumPy starts threads, which keep this mask. One that took a signal meant for the trainer would end the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -38,9 +38,10 @@ def refuse_mistakes(command: str, options: Any) -> None:
         raise UserError(message)
 
 
-def _is_one_of_several_ranks() -> bool:
-    """Those compare their findings once they have met. One that left alone would keep the others waiting."""
-    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+def _can_save_time() -> bool:
+    # Ranks compare their findings once they have met. One that left alone would keep the others waiting.
+    is_alone = all(os.environ.get(name, "1") == "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    return is_alone and "torch" not in sys.modules
 
 
 def _first_mistake(checks: Any, options: Any) -> str | None:

@@ -39,12 +39,12 @@ def restore(mount):
 
 
 def once_after(monkeypatch, owner, name, action):
-    original = getattr(owner, name)
+    original, pending = getattr(owner, name), [action]
 
     def replaced(*arguments):
-        monkeypatch.setattr(owner, name, original)
         result = original(*arguments)
-        action()
+        if pending:
+            pending.pop()()
         return result
 
     monkeypatch.setattr(owner, name, replaced)

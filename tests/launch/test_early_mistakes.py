@@ -3,14 +3,17 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import pipeline
+from launch import early_checks, mistakes
+from launch.cli import main
 from launch.local import vidlang_command
-from pipeline.config.recipe import parse_recipe, shipped_recipes
+from pipeline.config.recipe import parse_recipe
 from pipeline.models.registry import ARCHITECTURES, find_architecture, find_sections
 from tests.support import cli
 
@@ -175,8 +178,16 @@ def test_the_installed_command_imports_no_torch_for_a_missing_path(tmp_path):
     assert done.returncode == 2 and "found no shards" in done.stderr and "numpy" in imported and "torch" not in imported
 
 
-def test_every_shipped_recipe_is_parsed_without_torch():
-    names = [name for name in shipped_recipes() if name.partition("/")[0] in ARCHITECTURES]
+def test_checks_that_block_or_fail_are_left_to_the_command(monkeypatch):
+    monkeypatch.setattr(mistakes, "_SECONDS", 0.2)
+    monkeypatch.setattr(mistakes, "_can_save_time", lambda: True)
+    for checks in (lambda _: signal.pause(), lambda _: __import__("torch"), lambda _: 1 / 0):
+        monkeypatch.setitem(early_checks.CHECKS, "fetch", checks)
+        assert main(["fetch", "univl/tiny"]) == 0
+
+
+def test_every_architectures_recipe_is_parsed_without_torch():
+    names = [f"{name}/{size}" for name in ARCHITECTURES for size in ("tiny", "paper")]
     code = "import sys; from pipeline.config.recipe import parse_recipe as p; sys.modules['torch'] = None\n"
     code += "for name in sys.argv[1:]: print(p(name))"
     printed = subprocess.run([sys.executable, "-c", code, *names], stdout=subprocess.PIPE, text=True).stdout
