@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from datamodules.errors import StorageOutage, UserError, VidlangError
-from launch import commands, exit_codes
+from launch import commands, exit_codes, sweeps
 from launch.arguments import build_parser
 from launch.mistakes import refuse_mistakes
 from launch.slurm_task import note_failure
@@ -28,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if isinstance(value, int) and not isinstance(value, bool):
                 options[name] = int(value)  # The parser's own integer types are not plain data to YAML.
         options.overrides, options.arguments = overrides, arguments
+        if parsed.command in ("train", "launch"):
+            sweeps.adapt_to_trial(options)
         refuse_mistakes(parsed.command, options)
         return getattr(commands, f"run_{parsed.command}")(options) or 0
     except VidlangError as error:

@@ -2,12 +2,18 @@ import gc
 import logging
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+# Should a test go online by mistake, it meets a port of ours on which nothing listens.
+_NO_SERVER = socket.socket()
+_NO_SERVER.bind(("127.0.0.1", 0))
+for variable in ("WANDB_BASE_URL", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"):
+    os.environ[variable] = f"http://127.0.0.1:{_NO_SERVER.getsockname()[1]}"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Run inside a Slurm job, the tests must not take it for theirs and requeue it.
 for variable in [name for name in os.environ if name.startswith("SLURM_")]:
@@ -88,6 +94,22 @@ def s3(_s3_server):
     """An S3 on loopback that this process and its children use. `s3.url` is an empty bucket of this test's own."""
     with _s3_server.in_use():
         yield _s3_server
+
+
+@pytest.fixture
+def wandb_server(tmp_path, monkeypatch, caplog):
+    """A W&B server on loopback, to which this process and its children are logged in."""
+    import wandb
+
+    from tests.wandb_server import WandbServer
+
+    caplog.set_level(logging.INFO, "vidlang")
+    wandb.teardown()  # The client reads its settings once.
+    with WandbServer(tmp_path / "home") as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
+        wandb.teardown()
 
 
 @pytest.fixture

@@ -158,7 +158,7 @@ def _save(result: Result, folder: Path, wandb: WandbConfig) -> None:
     )
     publish(folder / RESULT_NAME, json.dumps(result.to_dict(), indent=1))
     tracker = Tracker(wandb)
-    tracker.open(folder, os.urandom(6).hex(), result.protocol)
+    tracker.open(folder, os.urandom(6).hex(), result.protocol, continuing=False)
     for prefix, values in (("test", result.scores), ("chance", result.chance)):
         tracker.log(0, {f"{prefix}/{name}": value for name, value in values.items()})
     tracker.log_examples(0, "test/examples", result.predictions)

@@ -26,6 +26,7 @@ ELSEWHERE = {
     "python -m benchmarks host": "tests/acceptance/test_speed.py runs it",
     "python -m tests.cuda_lane": "tests/cuda_lane trains on it",
     "doctor.md": "doctor's own tests run it, alone and through Slurm",
+    "tracking.md": "tests/pipeline/training/test_tracking*.py run such jobs, the login, the sync and the page's sweep",
     "torchrun": "tests/launch/test_processes.py runs it on two nodes",
     "export TORCH": "the same",
 }
