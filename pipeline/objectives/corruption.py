@@ -1,13 +1,18 @@
 """Corruptions of the inputs of one sample, or of a whole batch at once. They run in loader workers."""
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
+from datamodules.lazy import lazy
 from pipeline.layers.packing import ranges
 from pipeline.tokenizer import TextTokenizer
+
+T = TypeVar("T")
 
 SEGMENT_ORDERS = tuple(itertools.permutations(range(3)))
 """The classes of sentence ordering, in lexicographic order."""
@@ -130,3 +135,28 @@ def mismatched_texts(draws: Sequence[float | None], videos: Sequence[str], group
         if others := [number for number in range(first, first + size) if videos[number] != videos[own]]:
             chosen[own] = others[int(draw * len(others))]
     return chosen
+
+
+class Deferred(Sequence[T]):
+    """A sample's items with the draws that will corrupt them. Collating applies those of a whole batch at once."""
+
+    sentences: list[np.ndarray]
+    """One for each item."""
+
+    @abstractmethod
+    def corrupted(self) -> list[T]: ...
+
+    def __len__(self) -> int:
+        return len(self.sentences)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._items[number]
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whoever has looked at its items may have changed them."""
+        return "_items" not in vars(self)
+
+    @lazy
+    def _items(self) -> list[T]:
+        return self.corrupted()

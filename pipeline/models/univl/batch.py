@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from datamodules.clip_readers import read_views
 from datamodules.clips import draw_bag
-from datamodules.lazy import lazy
 from datamodules.phases import Phases, in_phases
 from datamodules.shards.stored import StoredRecord
 from pipeline.layers.attention import Pattern
@@ -21,7 +20,7 @@ from pipeline.layers.packing import Packing, ranges
 from pipeline.layers.transformer import Subset
 from pipeline.models.base import Builder
 from pipeline.models.univl.config import UniVLData
-from pipeline.objectives.corruption import DRAWS_A_TOKEN, Draws, lengths_of, unjoined
+from pipeline.objectives.corruption import DRAWS_A_TOKEN, Deferred, Draws, lengths_of, unjoined
 from pipeline.objectives.targets import Targets
 
 CROSS_OBJECTIVES = frozenset({"mlm", "mfm_nce", "lr", "align"})
@@ -50,28 +49,14 @@ Bag = Sequence[Pair]
 
 
 @dataclass(eq=False)
-class DrawnBag(Sequence[Pair]):
-    """A bag with the draws that will corrupt it. Collating applies those of a whole batch at once."""
-
+class DrawnBag(Deferred[Pair]):
     builder: UniVLBuilder
     sentences: list[np.ndarray]
     videos: list[np.ndarray]
     text_deleted: bool
     draws: np.ndarray | None
 
-    def __len__(self) -> int:
-        return len(self.sentences)
-
-    def __getitem__(self, number: Any) -> Any:
-        return self._pairs[number]
-
-    @property
-    def is_untouched(self) -> bool:
-        """Whoever has looked at its pairs may have changed them."""
-        return "_pairs" not in vars(self)
-
-    @lazy
-    def _pairs(self) -> list[Pair]:
+    def corrupted(self) -> list[Pair]:
         return _JoinedPairs.corrupted([self]).split()
 
 

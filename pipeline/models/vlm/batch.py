@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor
 from datamodules.clip_readers import read_views
 from datamodules.clips import Clip, span_of
 from datamodules.errors import BadSample
-from datamodules.lazy import lazy
 from datamodules.phases import Phases, in_phases
 from datamodules.shards.stored import StoredRecord
 from datamodules.skimming import Outline
@@ -22,7 +21,7 @@ from pipeline.layers.joining import Joint
 from pipeline.layers.packing import Packing
 from pipeline.models.base import Builder
 from pipeline.models.vlm.config import VLMData
-from pipeline.objectives.corruption import DRAWS_A_TOKEN, Draws, lengths_of, unjoined
+from pipeline.objectives.corruption import DRAWS_A_TOKEN, Deferred, Draws, lengths_of, unjoined
 from pipeline.objectives.masked_tokens import modality_rates
 from pipeline.objectives.targets import Targets
 from pipeline.tokenizer import TextTokenizer
@@ -40,9 +39,7 @@ class Pair:
 
 
 @dataclass(eq=False)
-class DrawnPairs(Sequence[Pair]):
-    """One record's pairs with the draws that will corrupt them. Collating applies those of a whole batch at once."""
-
+class DrawnPairs(Deferred[Pair]):
     tokenizer: TextTokenizer
     sentences: list[np.ndarray]
     videos: list[np.ndarray]
@@ -50,19 +47,7 @@ class DrawnPairs(Sequence[Pair]):
     """At which each pair's words and its frames are selected."""
     draws: list[np.ndarray]
 
-    def __len__(self) -> int:
-        return len(self.sentences)
-
-    def __getitem__(self, number: Any) -> Any:
-        return self._pairs[number]
-
-    @property
-    def is_untouched(self) -> bool:
-        """Whoever has looked at its pairs may have changed them."""
-        return "_pairs" not in vars(self)
-
-    @lazy
-    def _pairs(self) -> list[Pair]:
+    def corrupted(self) -> list[Pair]:
         return _JoinedPairs.corrupted([self]).split()
 
 
