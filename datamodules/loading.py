@@ -16,6 +16,7 @@ from datamodules.heartbeat import taking_turn
 from datamodules.parallel import DEADLINE_SECONDS, die_with_parent
 from datamodules.parallel import RECORDS_IN_FLIGHT as RECORDS_IN_FLIGHT
 from datamodules.parcels import Chute, Forwarded
+from datamodules.pinning import Upload, in_one_block
 
 T = TypeVar("T")
 
@@ -40,23 +41,24 @@ def map_tensors(batch: T, function: Callable[[torch.Tensor], torch.Tensor]) -> T
 
     Lightning's own helper leaves frozen dataclasses unchanged, without a word.
     """
-    done: dict[int, Any] = {}
+    return _visit(batch, function, {})
 
-    def visit(value: Any) -> Any:
-        if (known := done.get(id(value))) is not None:
-            return known
-        if isinstance(value, torch.Tensor):
-            return done.setdefault(id(value), function(value))
-        kind: Any = type(value)
-        if (names := _field_names(kind)) is not None:
-            return done.setdefault(id(value), kind(**{name: visit(getattr(value, name)) for name in names}))
-        if isinstance(value, dict):
-            return {key: visit(item) for key, item in value.items()}
-        if isinstance(value, tuple | list):
-            return getattr(value, "_make", type(value))(map(visit, value))
-        return value
 
-    return visit(batch)
+def _visit(value: Any, function: Callable[[torch.Tensor], torch.Tensor], done: dict[int, Any]) -> Any:
+    """Not a closure, which would refer to itself and keep a batch's memory until the garbage collector next ran."""
+    if (known := done.get(id(value))) is not None:
+        return known
+    if isinstance(value, torch.Tensor):
+        return done.setdefault(id(value), function(value))
+    kind: Any = type(value)
+    if (names := _field_names(kind)) is not None:
+        parts = {name: _visit(getattr(value, name), function, done) for name in names}
+        return done.setdefault(id(value), kind(**parts))
+    if isinstance(value, dict):
+        return {key: _visit(item, function, done) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", kind)(_visit(item, function, done) for item in value)
+    return value
 
 
 @cache
@@ -65,7 +67,25 @@ def _field_names(kind: Any) -> tuple[str, ...] | None:
 
 
 def to_device(batch: T, device: torch.device) -> T:
-    return batch if device.type == "cpu" else map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
+    return batch if device.type == "cpu" else map_tensors(batch, Upload(device))
+
+
+def tensors_of(batch: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(batch, note)
+    return tensors
+
+
+def pinned(batch: T) -> T:
+    """In one block, but for tensors that have another layout or no elements."""
+    plain = [one for one in tensors_of(batch) if one.layout is torch.strided and one.is_contiguous() and one.numel()]
+    copies = dict(zip(map(id, plain), in_one_block(plain), strict=True))
+    return map_tensors(batch, lambda tensor: copies[id(tensor)] if id(tensor) in copies else tensor.pin_memory())
 
 
 def load_in_order(

@@ -14,7 +14,7 @@ from lightning.pytorch import LightningDataModule
 
 from datamodules.batching import BatchPlan
 from datamodules.errors import UserError
-from datamodules.loading import DEADLINE_SECONDS, RECORDS_IN_FLIGHT, Item, load_in_order, map_tensors, to_device
+from datamodules.loading import DEADLINE_SECONDS, RECORDS_IN_FLIGHT, Item, load_in_order, pinned, to_device
 from datamodules.phases import Refused, sample_together
 from datamodules.seeding import generators_at
 from datamodules.shards.order import Order
@@ -60,7 +60,7 @@ class ForwardPass(Generic[Batch]):
     """On a step's first pass, if asked for: the batches of all its passes on this rank."""
 
     def pin_memory(self) -> ForwardPass[Batch]:
-        return replace(self, batch=map_tensors(self.batch, torch.Tensor.pin_memory))
+        return replace(self, batch=pinned(self.batch))
 
 
 class VideoTextDataModule(LightningDataModule):

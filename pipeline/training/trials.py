@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from datamodules.batching import BatchPlan
 from datamodules.lazy import lazy
-from datamodules.loading import map_tensors, to_device
+from datamodules.loading import tensors_of, to_device
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from datamodules.training_data import BatchBuilder, VideoTextDataModule
@@ -180,11 +179,4 @@ def release_memory() -> None:
 
 
 def bytes_of(batch: Any) -> int:
-    tensors: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        tensors.append(tensor)
-        return tensor
-
-    map_tensors(batch, note)
-    return sum(tensor.nbytes for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors_of(batch))
