@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -16,6 +17,7 @@ import torch
 
 from datamodules.errors import VidlangError
 from datamodules.files import parse_versioned, publish
+from datamodules.parallel import available_cores
 from pipeline.training.cluster import Cluster
 from pipeline.training.fast_path import FastPath, Offer
 from pipeline.training.self_check import TOLERANCE
@@ -55,12 +57,20 @@ class Chooser:
     still_alive: Callable[[], None] = lambda: None
 
     def choose(self, steps: int, starts_stage: bool = True) -> Choice:
+        self._share_cores()
         with closing(self.trials):
             choice = self._first_that_works()
             trainer = self.trials.recipe.trainer
             if self.trials.device.type == "cpu" and trainer.compile is None and not trainer.deterministic:
                 return self._compiled_if_faster(choice, steps, starts_stage)
             return choice
+
+    def _share_cores(self) -> None:
+        """Lightning would do this after the trials, and every layer would be compiled again for the new number."""
+        launched = self.cluster.group is not None and self.trials.recipe.trainer.strategy != "fsdp"
+        if launched and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(threads := max(1, available_cores() // self.cluster.local_size))
+            os.environ["OMP_NUM_THREADS"] = str(threads)
 
     def _first_that_works(self) -> Choice:
         for path in self.offer.paths:
