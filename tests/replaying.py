@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.layers import graphs
+from pipeline.training import gradients
 
 
 class _Recording(TorchDispatchMode):
@@ -69,7 +70,11 @@ class Recorder:
 def replaying():
     """Inside this, DDP and one process take graphs by default, as they do on a GPU."""
     Recorder.captures = Recorder.replays = 0
-    with patch.object(graphs.Recorder, "serves", Recorder.serves), patch.object(graphs, "Recorder", Recorder):
+    with (
+        patch.object(graphs.Recorder, "serves", Recorder.serves),
+        patch.object(graphs, "Recorder", Recorder),
+        patch.object(gradients, "BUCKET_BYTES", 2**15),  # So that a tiny model has several, some ending within a layer.
+    ):
         yield Recorder
 
 

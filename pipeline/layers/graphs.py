@@ -2,17 +2,20 @@
 
 A graph reads and writes fixed addresses. So inputs are copied in, and outputs are copied out, and the backward graph
 adds to the parameters' `.grad` itself. Those gradients must be zeroed in place. If one is replaced, or a weight moves,
-the stack is captured again. Autograd still visits each parameter afterwards, which is how DDP learns that it is ready.
+the stack is captured again. Autograd visits one parameter of each layer afterwards, which tells a Reducer that all of
+the layer's gradients are ready. Torch's DDP would not know that, and must not be given a network that has graphs.
 """
 
 from __future__ import annotations
 
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +28,7 @@ T = TypeVar("T")
 
 MOST_SHAPES = 32
 """Of one use of one stack. Any further shape runs the same kernels, launched one by one."""
+_gradient_of, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 
 
 class Recorder:
@@ -93,6 +97,7 @@ class _Stack:
         self._layers = layers
         self._weights = [parameter for layer in layers for parameter in layer.parameters()]
         self._trained = [parameter for parameter in self._weights if parameter.requires_grad]
+        self._by_layer = [list(layer.parameters()) for layer in layers]
         self._addresses: list[int] = []
         self._uses: dict[bool, list[_Use]] = {}
 
@@ -109,17 +114,18 @@ class _Stack:
             captured = use.shapes[key] = _Captured(self._layers, inputs, shape, wanted, trains, use.recorder)
         if not trains:
             return captured.forward(parts)
-        replay = _Replay(captured, [len(parts.tensors[name]) for name in wanted])
+        visited = [first for own in self._by_layer for first in islice(filter(_requires_grad, own), 1)]
+        replay = _Replay(captured, [parts.tensors[name].shape[0] for name in wanted], len(visited))
         use.taken_by = weakref.ref(replay)
-        return list(_Replayed.apply(replay, parts, *(parts.tensors[name] for name in wanted), *self._trained))
+        return list(_Replayed.apply(replay, parts, *(parts.tensors[name] for name in wanted), *visited))
 
     def _free_use(self, trains: bool) -> _Use:
         for parameter in self._trained:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        fixed: list[Any] = [*self._weights, *(parameter.grad for parameter in self._trained)]
-        if (addresses := [tensor.data_ptr() for tensor in fixed]) != self._addresses:
-            self._addresses, self._uses = addresses, {}  # DDP moves gradients into its buckets in the first step.
+        addresses = list(map(Tensor.data_ptr, chain(self._weights, map(_gradient_of, self._trained))))
+        if addresses != self._addresses:
+            self._addresses, self._uses = addresses, {}
         uses = self._uses.setdefault(trains, [])
         if all(use.taken for use in uses):
             uses.append(_Use())
@@ -148,7 +154,7 @@ class _Use:
 
 
 class _StandIn:
-    """A layer with aliases for its parameters, which keep DDP's hooks and the main stream out of a capture."""
+    """A layer with aliases for its parameters, which keep a Reducer's hooks and the main stream out of a capture."""
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
@@ -207,9 +213,9 @@ class _Captured:
         self._forward()
         return [output[: parts.output_rows].clone() for output in self._outputs]
 
-    def backward(self, upstream: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor | None]:
-        """The gradients of the inputs that have these numbers of rows, and None for each parameter."""
-        if any(parameter.grad is not total for parameter, total in zip(self._parameters, self._sums, strict=True)):
+    def backward(self, upstream: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor]:
+        """The gradients of the inputs that have these numbers of rows."""
+        if not all(map(operator.is_, map(_gradient_of, self._parameters), self._sums)):
             raise RuntimeError(
                 "a gradient was replaced between a forward and a backward pass that are CUDA graphs; "
                 "zero gradients in place, or use --trainer.cuda_graphs false"
@@ -217,8 +223,7 @@ class _Captured:
         for fixed, gradient in zip(self._upstream, upstream, strict=True):
             copy_rows(fixed, gradient)
         self._backward()
-        gradients = [gradient[:count].clone() for gradient, count in zip(self._downstream, rows, strict=True)]
-        return [*gradients, *[None] * len(self._parameters)]
+        return [gradient[:count].clone() for gradient, count in zip(self._downstream, rows, strict=True)]
 
 
 @dataclass
@@ -226,6 +231,7 @@ class _Replay:
     captured: _Captured | None
     """None after the backward pass, so that a loss which is kept does not keep a graph's memory."""
     rows: Sequence[int]
+    visited_parameters: int
 
 
 class _Replayed(torch.autograd.Function):
@@ -240,7 +246,7 @@ class _Replayed(torch.autograd.Function):
         captured, ctx.replay.captured = ctx.replay.captured, None
         if captured is None:
             raise RuntimeError("a CUDA graph's backward pass runs only once; use --trainer.cuda_graphs false")
-        return None, None, *captured.backward(upstream, ctx.replay.rows)
+        return None, None, *captured.backward(upstream, ctx.replay.rows), *[None] * ctx.replay.visited_parameters
 
 
 def _warm_up(layers: Sequence[_StandIn], inputs: StackInputs) -> None:

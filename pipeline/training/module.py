@@ -150,7 +150,7 @@ class PretrainingModule(LightningModule):
     def configure_optimizers(self) -> Adam:
         parameters = dict(self.network.named_parameters())
         groups = [{**group, "params": [parameters[name] for name in group["params"]]} for group in self._groups]
-        self.adam = Adam(groups, self.settings.optimizer)
+        self.adam = Adam(groups, self.settings.optimizer, self.parallelism.gradients)
         return self.adam
 
     def choose_task(self) -> None:
@@ -183,7 +183,7 @@ class PretrainingModule(LightningModule):
         self.step_losses += losses.detach() / (plan.world_size * plan.passes)
         total = torch.stack([weight * loss for weight, loss in zip(self.weights.values(), losses, strict=True)]).sum()
         # The factor is 1, or NaN if the loss is not finite. That reaches every rank's gradient norm, so all skip.
-        return self.parallelism.before_backward(total * (total.detach() * 0 + 1))
+        return total * (total.detach() * 0 + 1)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad(set_to_none=not self.parallelism.keeps_gradients)

@@ -1,7 +1,6 @@
 """One fused Adam for every strategy, and its schedule."""
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from pipeline.config.parsing import require_known
 from pipeline.config.sections import OptimizerConfig, Stage
+from pipeline.training.gradients import FlatGradients
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SO_LATE_THAT_BIAS_CORRECTION_IS_ONE = 1e9
@@ -56,12 +56,12 @@ class Adam(torch.optim.Optimizer):
     step. A parameter with no gradient is updated as if it had a zero one, as it is under ZeRO.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], config: OptimizerConfig, gradients: FlatGradients | None = None
+    ) -> None:
+        """`gradients` are those of all the groups' parameters, where they are kept as one tensor."""
         super().__init__(groups, {"lr": 0.0})
-        self.config = config
-        self._keeps_gradients = False
-        self._views: list[Tensor] = []
-        self._bases: list[Tensor] = []
+        self.config, self._flat = config, gradients
         self.begin_step(0, 0.0)
 
     def begin_step(self, step: int, learning_rate: float) -> None:
@@ -89,7 +89,6 @@ class Adam(torch.optim.Optimizer):
         return moments
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._keeps_gradients = not set_to_none
         if set_to_none:
             super().zero_grad()
         elif gradients := self._gradients():
@@ -129,18 +128,9 @@ class Adam(torch.optim.Optimizer):
         return loss
 
     def _gradients(self) -> list[Tensor]:
-        """Or, where they are kept as views that fill DDP's buckets, those few tensors."""
-        gradients = [
-            gradient for group in self.param_groups for p in group["params"] if (gradient := p.grad) is not None
-        ]
-        if len(gradients) != len(self._views) or not all(map(operator.is_, gradients, self._views)):
-            if not (self._keeps_gradients and gradients) or any(gradient._base is None for gradient in gradients):
-                return gradients
-            bases: list[Any] = list({id(gradient._base): gradient._base for gradient in gradients}.values())
-            if sum(base.numel() for base in bases) != sum(gradient.numel() for gradient in gradients):
-                return gradients
-            self._views, self._bases = gradients, bases
-        return self._bases
+        if self._flat is not None and self._flat.holds_all:
+            return [self._flat.flat]
+        return [gradient for group in self.param_groups for p in group["params"] if (gradient := p.grad) is not None]
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import devices
 from pipeline.layers.graphs import Recorder
@@ -18,6 +17,7 @@ from pipeline.layers.stacks import Layer
 from pipeline.models.base import Network
 from pipeline.training.checkpoint_format import WEIGHTS
 from pipeline.training.cluster import Cluster
+from pipeline.training.gradients import FlatGradients, Reducer
 from pipeline.training.optimizer import MOMENTS, Adam
 from pipeline.weights import named_tensors
 
@@ -62,6 +62,7 @@ class Parallelism:
     precision: devices.Precision
     precision_plugin: Any
     sharded = False
+    gradients: FlatGradients | None = None
     _gradient_norm: Tensor
 
     def describe(self) -> str:
@@ -72,11 +73,8 @@ class Parallelism:
 
     @property
     def keeps_gradients(self) -> bool:
-        """Whether gradients are zeroed in place. Graphs need that, and it spares DDP copying them to its buckets."""
+        """Whether gradients are zeroed in place, which graphs need."""
         return not self.sharded and Recorder.serves(self.cluster.device)
-
-    def before_backward(self, loss: Tensor) -> Tensor:
-        return loss
 
     def clip(self, adam: Adam) -> None:
         self._gradient_norm = _whole(adam.gradient_norm())
@@ -153,6 +151,8 @@ class OneDevice(Parallelism, SingleDeviceStrategy):
 
 
 class Replicated(Parallelism, DDPStrategy):
+    """Through torch's DDP on a CPU, and a Reducer where gradients stay in place."""
+
     def __init__(self, cluster: Cluster, precision: devices.Precision) -> None:
         super().__init__(
             precision_plugin=_precision_plugin(precision, cluster.device),
@@ -161,47 +161,37 @@ class Replicated(Parallelism, DDPStrategy):
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
             broadcast_buffers=False,
-            # A graph's gradients are ready all at once, so small buckets would only add launches.
-            bucket_cap_mb=100 if cluster.device.type == "cuda" else None,
         )
         self.cluster, self.precision = cluster, precision
+        self._reducer: Reducer | None = None
 
-    def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
-        """On the stream that trains, where Lightning would take another.
-
-        DDP starts its reductions from the stream that it was made on. A graph adds to the gradients itself, so autograd
-        would not make that stream wait for it, and a reduction could read gradients that are not finished.
-        """
-        wrapped = DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
-        wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # Timing itself makes it wait for the device.
-        if self.cluster.device.type == "cuda":  # Without a hook, it divides each parameter's gradient apart.
-            wrapped._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
-        return wrapped
-
-    def shard(self, network: Network) -> None:
-        self._trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-
-    def before_backward(self, loss: Tensor) -> Tensor:
-        """DDP waits for the device to learn whether other ranks used a parameter that this one did not. So all are."""
+    def configure_ddp(self) -> None:
         if not self.keeps_gradients:
-            return loss
-        for parameter in self._trained:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        return _Reaching.apply(loss, *self._trained)
+            super().configure_ddp()
+            return
+        assert self.model is not None
+        for parameter in self.model.parameters():
+            torch.distributed.broadcast(parameter.detach(), 0)
+        self._reducer = Reducer(self.model)
+        self.gradients = self._reducer.gradients
 
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        if self.gradients is not None:
+            self.gradients.take_back()  # Before a graph learns their addresses.
+        return super().training_step(*arguments, **options)
 
-class _Reaching(torch.autograd.Function):
-    """Leads the backward pass to these parameters, and adds nothing to their gradients."""
+    def block_backward_sync(self) -> Any:
+        return self._reducer.accumulating() if self._reducer else super().block_backward_sync()
 
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.parameters = len(parameters)
-        return loss.clone()
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._reducer:
+            self._reducer.keep_step()
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        return *upstream, *[None] * ctx.parameters
+    def teardown(self) -> None:
+        if self._reducer:
+            self._reducer.close()
+        self._reducer = self.gradients = None
+        super().teardown()
 
 
 class FullySharded(Parallelism, ModelParallelStrategy):

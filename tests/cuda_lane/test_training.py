@@ -3,6 +3,7 @@
 import json
 import logging
 import logging.handlers
+import os
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ import torch
 from lightning.pytorch import Callback
 
 import pipeline
+from datamodules.parallel import available_cores
 from pipeline.layers import graphs
 from pipeline.measuring.drawn_shards import draw_shards
 from tests import cuda_lane
@@ -35,8 +37,6 @@ LAUNCHES = {
     **{"videobert": 500, "hero": 700, "clipbert": 440, "decembert": 600, "vlm": 1220},
     **{"vatt": 1030, "victor": 1250, "cbt": 390, "actbert": 1010, "univl": 880},
 }
-DDP_TIMED_STEPS = 11
-"""In its first steps, DDP waits for the step before in order to time it."""
 
 
 @dataclass
@@ -104,10 +104,9 @@ def stopped_and_resumed(model, shards, out, overrides=None, inductor=False):
     ], steps
 
 
-def waited(step, ddp=False):
+def waited(step):
     """One event may be waited for: that of the step before, whose gradient norm is then read."""
-    events = step.counts.event_waits > 1 and not (ddp and step.stage_step <= DDP_TIMED_STEPS + 1)
-    return step.counts.waits or step.counts.pageable_uploads or events
+    return step.counts.waits or step.counts.pageable_uploads or step.counts.event_waits > 1
 
 
 def assert_trained(outcomes, out, steps, replays=True, waits=False):
@@ -125,7 +124,7 @@ def assert_trained(outcomes, out, steps, replays=True, waits=False):
         # A step that meets a new shape captures it, and only that may wait.
         usual = [step for step in report.steady if not step.counts.captures]
         assert usual and all(bool(step.counts.replays) == replays for step in usual)
-        assert waits or not [step for step in usual if waited(step, ddp=replays and len(resumed) > 1)]
+        assert waits or not [step for step in usual if waited(step)]
     return resumed[0]
 
 
@@ -204,7 +203,7 @@ def as_first_of_eight(case):
 
     class Stopping(WatchSteps):
         def on_train_batch_start(self, trainer, module, batch, index):
-            if len(self.steps) == DDP_TIMED_STEPS + 4:
+            if len(self.steps) == WARM_STEPS + 8:
                 raise Enough
             super().on_train_batch_start(trainer, module, batch, index)
 
@@ -226,9 +225,22 @@ def test_a_paper_recipe_on_eight_gpus_is_one_pass_of_few_launches(tmp_path, mode
     shards = draw_shards(pipeline.load_recipe(f"{model}/paper", narrow), tmp_path)
     case = Train(f"{model}/paper", shards, tmp_path / "run", narrow | UNCOMPILED)
     steps = cuda_lane.run(partial(as_first_of_eight, case), devices=8)
-    usual = [step for step in steps[DDP_TIMED_STEPS:] if not step.counts.captures]
+    usual = [step for step in steps[WARM_STEPS:] if not step.counts.captures]
     assert usual and all(step.passes == 1 and step.counts.replays >= 2 and not waited(step) for step in usual)
     assert max(step.counts.launches for step in usual) <= most
+
+
+def with_no_thread_count(case):
+    del os.environ["OMP_NUM_THREADS"]  # As under `srun`.
+    torch.set_num_threads(available_cores() + 1)
+    return as_first_of_eight(case), torch.get_num_threads()
+
+
+def test_ranks_share_the_cores_before_they_compile_and_so_train_with_the_layers_that_were_checked(features, tmp_path):
+    own = {"stages.all.objectives": {"mtm": 1}, "stages.all.global_negatives": [], "stages.all.global_batch_size": 32}
+    case = Train("vlm/tiny", features, tmp_path, SMALL_BATCH | own)
+    steps, threads = cuda_lane.run(partial(with_no_thread_count, case), devices=8)
+    assert threads == max(1, available_cores() // 8) and not any(step.compilations for step in steps)
 
 
 def test_a_pass_is_as_large_as_memory_holds_and_stays_so_for_the_run(features, tmp_path):
