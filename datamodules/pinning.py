@@ -40,4 +40,4 @@ class Upload:
         # A storage of its own. Views would share a version counter, and compiled layers be specialised to their base.
         start = tensor.data_ptr() - block.data_ptr()
         own = sent[start : start + tensor.nbytes]
-        return torch.empty(0, dtype=tensor.dtype, device=self._device).set_(own, 0, tensor.shape)
+        return torch.empty(0, dtype=tensor.dtype, device=self._device).set_(own, 0, tensor.shape, tensor.stride())

@@ -113,7 +113,7 @@ class Reducer:
     def _begin(self) -> None:
         self.gradients.take_back()
         self._unvisited = [set() for _ in self._buckets]
-        coming = map(torch._C._will_engine_execute_node, self._nodes)  # type: ignore[attr-defined]
+        coming = map(torch._C._will_engine_execute_node, self._nodes)
         for number in itertools.compress(itertools.count(), coming):
             self._unvisited[self._bucket_of[number]].add(number)
         torch.autograd.Variable._execution_engine.queue_callback(self._finish)

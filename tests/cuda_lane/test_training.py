@@ -216,7 +216,7 @@ def as_first_of_eight(case):
 
 @pytest.mark.parametrize(
     ("model", "skipped", "most"),
-    [("univl", "joint", 295), ("univl", "encoders", 840), ("vlm", None, 410), ("actbert", None, 1470)],
+    [("univl", "joint", 276), ("univl", "encoders", 778), ("vlm", None, 371), ("actbert", None, 1470)],
 )
 def test_a_paper_recipe_on_eight_gpus_is_one_pass_of_few_launches(tmp_path, model, skipped, most):
     """At the paper's depth and batch, which decide the launches, and narrow. ActBERT's groups are split."""
