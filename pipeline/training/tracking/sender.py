@@ -204,7 +204,7 @@ class Sender:
             id=notes["id"],
             project=notes["project"],
             entity=notes.get("entity"),
-            resume="allow",  # Offline too, or a segment would overwrite the earlier ones when it is synced.
+            resume="allow",  # Offline too, or each segment's `_step` would start at 0 when it is synced.
             mode=mode,
             dir=self._folder,
             allow_val_change=True,

@@ -210,6 +210,7 @@ def test_an_id_written_by_the_user_gets_the_whole_history(server, folder):
     assert {run.id: run.curve for run in server.runs.values()} == {"first": curve(1, 2), "chosen": curve(1, 3)}
 
 
+@pytest.mark.acceptance
 def test_rows_that_the_client_gave_up_on_are_sent_again(server, folder, monkeypatch):
     job = Job(folder).train(2)
     wait_until_confirmed(server, job)
@@ -223,7 +224,7 @@ def test_rows_that_the_client_gave_up_on_are_sent_again(server, folder, monkeypa
     assert only_run(server).curve == curve(1, 4)
 
 
-@pytest.mark.parametrize("mode", ["auto", "offline"])
+@pytest.mark.parametrize("mode", ["auto", pytest.param("offline", marks=pytest.mark.acceptance)])
 def test_a_client_whose_process_is_ended_is_started_again(server, folder, mode):
     """Slurm signals every process of a step, whatever its group."""
     others = children(os.getpid())
@@ -419,6 +420,7 @@ def test_signals_to_the_group_a_suspension_and_a_kill_in_an_outage_lose_nothing(
     assert only_run(server).curve == curve(1, 9)
 
 
+@pytest.mark.acceptance
 def test_a_killed_offline_job_is_made_up_for_by_the_next(server, folder, process, monkeypatch):
     monkeypatch.setenv("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "0.05")
     job = process(0, "offline")
