@@ -83,7 +83,8 @@ def measure(setting: Setting) -> dict[str, float]:
         tars = [str(tar) for tar in draw_shards(recipe, folder, _RECORDS, words=words).glob("*.tar")]
         (definition := scratch / "tokenizer.json").write_text(tokenizer.definition)
         ours = stack.enter_context(_timer(_ROOT, folder, definition))
-        released = stack.enter_context(_timer(scratch, folder, definition)) if _unpack_release(scratch) else None
+        older = _as_version_1(folder, scratch / "shards")
+        released = stack.enter_context(_timer(scratch, older, definition)) if _unpack_release(scratch) else None
         for _ in range(setting.rounds):
             row = {"pairs_per_second": (rate := ours())}
             if released:
@@ -102,6 +103,17 @@ def table(figures: dict[str, float], setting: Setting) -> str:
             columns[title] = f"{figures[f'loader_{name}_pairs_per_second']:,.0f} ({ratio:.2f} times)"
     note = f"\n\nThe first release was not timed, as this folder's history lacks commit {_RELEASED}."
     return markdown(list(columns), [list(columns.values())]) + note * ("loader_vs_released" not in figures)
+
+
+def _as_version_1(shards: Path, folder: Path) -> Path:
+    """The same tars without their checksums, as the first release reads them."""
+    folder.mkdir()
+    for path in shards.glob("*.tar"):
+        (folder / path.name).symlink_to(path)
+    for path in shards.glob("*.json"):
+        fields = {name: value for name, value in json.loads(path.read_text()).items() if name != "checksums"}
+        (folder / path.name).write_text(json.dumps(fields | {"version": 1}))
+    return folder
 
 
 def _unpack_release(folder: Path) -> bool:

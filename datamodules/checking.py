@@ -134,6 +134,7 @@ def _check_record(job: _Job) -> _Measured | Problem:
             picture = not PICTURE_EXTENSIONS.isdisjoint(stored.members)
             with waiting_for_storage():
                 _check_headers(stored)
+                stored.verify()
                 measured = _measure(stored.record)
                 for name, extractor in job.streams.items():
                     _check_stream(stored, name, extractor)

@@ -146,7 +146,7 @@ class ShardFolder:
             raise BadSample(f"{tar.location} does not hold it")
         key = index.key(number)
         joined = partial(self._read_joined, name, key) if self.manifest.joins else None
-        return self.record_class(key, tar, index.members(number), joined)
+        return self.record_class(key, tar, index.members(number), joined, index.checksums(number))
 
     def tar(self, name: str) -> Tar:
         return self.store.tar(name, self._identity, Stat(self.entries[name].bytes, ""))

@@ -14,7 +14,7 @@ from datamodules.files import parse_versioned, publish
 from datamodules.shards import storage
 
 MANIFEST_NAME = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NO_WEIGHTS = "none"
 """The `weights` of an extractor that has no parameters."""
 AUTHORS_WEIGHTS = "authors"

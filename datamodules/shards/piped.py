@@ -21,7 +21,7 @@ from datamodules.files import published
 from datamodules.heartbeat import giving_way, waiting_for_storage
 from datamodules.shards import cache, storage
 from datamodules.shards.failures import CommandFailed
-from datamodules.shards.index import Members
+from datamodules.shards.index import Checksums, Members
 from datamodules.shards.tars import Tar
 
 PREFIX = "pipe:"
@@ -71,7 +71,7 @@ class PipedTar(Tar):
     def path(self) -> Path:
         return cache.folder() / "staged" / f"{cache.name_for(self.location, self.identity)}.tar"
 
-    def reader(self, members: Members) -> storage.Read:
+    def reader(self, members: Members, sums: Checksums | None = None) -> storage.Read:
         return _OpenCopy(self.open(), self.location).read
 
     def open(self) -> int:

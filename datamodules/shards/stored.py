@@ -14,43 +14,69 @@ from datamodules.errors import BadSample
 from datamodules.lazy import lazy
 from datamodules.record import Caption, Record, Skimmed
 from datamodules.shards import storage
-from datamodules.shards.index import Members
+from datamodules.shards.checksums import VerifiedMember, require_intact
+from datamodules.shards.index import Checksums, Members
 from datamodules.shards.manifest import Extractor
 from datamodules.shards.tars import NPY_HEADER_BYTES, Tar
 from datamodules.skimming import Outline, parse_json, parse_narration, skim
 
 # Source bytes keep their container, so a video member is whichever is none of these.
 _OTHER_MEMBERS = ("json", ".npy", "txt")
+_VERIFIED_AT_ONCE = 2**22
 _ALL_BUT_SIGN, _EXPONENT = np.array(0x7FFF, np.uint16), 0x7C00
 
 
 class StoredRecord:
     """`joined` finds the same key in the shards that these were extracted from; it is called only if needed."""
 
-    def __init__(self, key: str, tar: Tar, members: Members, joined: Callable[[], StoredRecord] | None = None) -> None:
+    def __init__(
+        self,
+        key: str,
+        tar: Tar,
+        members: Members,
+        joined: Callable[[], StoredRecord] | None = None,
+        sums: Checksums | None = None,
+    ) -> None:
         self.key = key
         self.tar = tar
         self.members = members
-        self._joined = joined
+        self._joined, self._sums = joined, sums
 
     @lazy
     def read(self) -> storage.Read:
-        return self.tar.reader(self.members)
+        """The tar's bytes as they are. All other methods verify what they read, if the shard has checksums."""
+        return self.tar.reader(self.members, self._sums)
+
+    def verify(self) -> None:
+        """Raise BadSample unless every byte of the record's own members is as it was written."""
+        for extension, (offset, size) in self.members.items() if self._sums else ():
+            read = self._reader_of(extension)
+            for start in range(0, size, _VERIFIED_AT_ONCE):
+                read(offset + start, min(_VERIFIED_AT_ONCE, size - start))
+
+    def _reader_of(self, extension: str) -> storage.Read:
+        if self._sums is None:
+            return self.read
+        return VerifiedMember(self.read, extension, self.members[extension], self._sums[extension]).read
+
+    def _whole(self, extension: str) -> bytes:
+        content = self.read(*self.members[extension])
+        return content if self._sums is None else require_intact(content, extension, self._sums[extension][0])
 
     @lazy
     def record(self) -> Record:
-        return Record.from_json(self.read(*self.members["json"]))
+        return Record.from_json(self._whole("json"))
 
     @lazy
     def outline(self) -> Outline:
         """The `captions` and `duration` of `record`, without the cost of building it all."""
         made = self.__dict__.get("record") or self.__dict__.get("checked_outline")
-        return made or skim(self.read(*self.members["json"]), Skimmed)
+        return made or skim(self._whole("json"), Skimmed)
 
     @lazy
     def checked_outline(self) -> Outline:
         """The same for a caller that uses many captions. It raises BadSample whenever `record` would."""
-        return self.__dict__.get("record") or parse_narration(self.read(*self.members["json"])) or self.record
+        return self.__dict__.get("record") or parse_narration(self._whole("json")) or self.record
 
     @property
     def captions(self) -> tuple[Caption, ...]:
@@ -59,19 +85,21 @@ class StoredRecord:
 
     def alone(self) -> StoredRecord:
         """With only its own members, and small enough to send to another process."""
-        return type(self)(self.key, self.tar, self.members)
+        return type(self)(self.key, self.tar, self.members, None, self._sums)
 
     def video_file(self) -> BinaryIO:
         for extension, (offset, size) in self.members.items():
             if not extension.endswith(_OTHER_MEMBERS):
-                return cast(BinaryIO, storage.RangeFile(self.read, offset, size))
+                return cast(BinaryIO, storage.RangeFile(self._reader_of(extension), offset, size))
         if self._joined is None:
             raise BadSample("it has no video member")
         return self._joined().video_file()
 
     def features(self, stream: str) -> FeatureRows:
-        if member := self.members.get(f"{stream}.npy"):
-            return FeatureRows(self.read, *member)
+        if member := self.members.get(extension := f"{stream}.npy"):
+            if self._sums is None:
+                return FeatureRows(self.read, *member)
+            return FeatureRows(VerifiedMember(self.read, extension, member, self._sums[extension]).view, *member)
         if self._joined is None:
             raise BadSample(f"it has no {stream} features")
         return self._joined().features(stream)
@@ -86,8 +114,8 @@ class StoredRecord:
         return rows
 
     def texts(self, stream: str) -> list[Caption]:
-        if member := self.members.get(f"{stream}.json"):
-            return _parse_texts(self.read(*member), stream)
+        if f"{stream}.json" in self.members:
+            return _parse_texts(self._whole(f"{stream}.json"), stream)
         if self._joined is None:
             raise BadSample(f"it has no {stream} texts")
         return self._joined().texts(stream)
@@ -96,9 +124,9 @@ class StoredRecord:
 class FeatureRows:
     """A stored fp16 array whose first axis is time."""
 
-    def __init__(self, read: storage.Read, offset: int, size: int) -> None:
+    def __init__(self, read: Callable[[int, int], bytes | memoryview], offset: int, size: int) -> None:
         self._read_bytes = read
-        header_size, self.shape = _parse_header(read(offset, min(size, NPY_HEADER_BYTES)))
+        header_size, self.shape = _parse_header(bytes(read(offset, min(size, NPY_HEADER_BYTES))))
         self._start = offset + header_size
         self._row_bytes = 2 * math.prod(self.shape[1:])
         if not self.shape[0] or header_size + self.shape[0] * self._row_bytes != size:

@@ -12,7 +12,7 @@ from weakref import ref
 from datamodules.heartbeat import waiting_for_storage
 from datamodules.lazy import lazy
 from datamodules.shards import cache, storage
-from datamodules.shards.index import Members
+from datamodules.shards.index import Checksums, Members
 
 NPY_HEADER_BYTES = 128
 _HEAD_BYTES = 2**16
@@ -31,8 +31,8 @@ _NEIGHBOUR_BYTES = 2**12
 class Tar:
     location: str
 
-    def reader(self, members: Members) -> storage.Read:
-        """For these members and their headers."""
+    def reader(self, members: Members, sums: Checksums | None = None) -> storage.Read:
+        """For these members, their headers, and the tables of their checksums."""
         return _LocalRecord(self._file, members).read
 
     def prefetch(self) -> None:
@@ -117,10 +117,10 @@ class RemoteTar(Tar):
     version: str
     """Keeps the cached pieces of a replaced tar from being used."""
 
-    def reader(self, members: Members) -> storage.Read:
+    def reader(self, members: Members, sums: Checksums | None = None) -> storage.Read:
         stretches: list[_Stretch] = []
-        for offset, size in sorted(members.values()):
-            start = max(0, offset - tarfile.BLOCKSIZE)
+        for (offset, size), extension in sorted(zip(members.values(), members, strict=True)):
+            start = max(0, offset - max(tarfile.BLOCKSIZE, sums[extension][1] if sums else 0))
             if stretches and start - stretches[-1].end <= _NEIGHBOUR_BYTES:
                 start = stretches.pop().start
             stretches.append(_Stretch(self, start, offset + size))

@@ -14,7 +14,8 @@ import numpy as np
 from datamodules.errors import UserError
 from datamodules.files import published
 from datamodules.record import Caption, Record
-from datamodules.shards.index import Members, write_index
+from datamodules.shards import checksums
+from datamodules.shards.index import Checksums, Members, write_index
 from datamodules.shards.manifest import ShardEntry
 
 
@@ -45,6 +46,9 @@ def encode_texts(texts: Iterable[Caption], duration: float) -> bytes:
 def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) -> ShardEntry:
     """Store each record with its other members, which are given by extension."""
     index: dict[str, Members] = {}
+    sums: list[Checksums] = []
+    if not checksums.AVAILABLE:
+        checksums.warn_unavailable()
     digest = hashlib.sha256()
     captions = 0
     # PAX headers, because plain ones cannot hold a name of over 100 bytes.
@@ -54,14 +58,25 @@ def write_shard(path: Path, records: Iterable[tuple[Record, dict[str, bytes]]]) 
             if key in index:
                 raise UserError(f"the video {record.video_id!r} is listed twice; give each video an id of its own")
             index[key] = {}
+            sums.append({})
             for extension, content in {"json": description, **members}.items():
-                member = tarfile.TarInfo(f"{key}.{extension}")
-                member.size, member.mode = len(content), 0o444
-                tar.addfile(member, io.BytesIO(content))
-                padding = -len(content) % tarfile.BLOCKSIZE
-                index[key][extension] = (tar.offset - padding - len(content), len(content))
+                index[key][extension], sums[-1][extension] = _add(tar, key, extension, content)
             digest.update(description)
             captions += len(record.captions)
         # Before the tar appears, so that no tar lacks its index.
-        write_index(path, index, digest.hexdigest()[:16])
+        write_index(path, index, digest.hexdigest()[:16], sums if checksums.AVAILABLE else None)
     return ShardEntry(path.name, len(index), captions, path.stat().st_size, digest.hexdigest()[:16])
+
+
+def _add(tar: tarfile.TarFile, key: str, extension: str, content: bytes) -> tuple[tuple[int, int], checksums.Checksum]:
+    """The member's offset and size, and its checksum."""
+    member = tarfile.TarInfo(f"{key}.{extension}")
+    member.size, member.mode = len(content), 0o444
+    checksum, table_before = checksums.checksum_of(content) if checksums.AVAILABLE else 0, 0
+    if checksums.AVAILABLE and (table := checksums.table_for(content, extension, checksum)):
+        member.pax_headers = {"comment": table}
+        headers = member.tobuf(tar.format, tar.encoding, tar.errors)
+        table_before = len(headers) - headers.index(table.encode())
+    tar.addfile(member, io.BytesIO(content))
+    padding = -len(content) % tarfile.BLOCKSIZE
+    return (tar.offset - padding - len(content), len(content)), (checksum, table_before)

@@ -14,7 +14,7 @@ from tests.compatibility.surface import PINNED, breaks, surface
 from tests.every_model import MODELS
 from tests.support import curve
 
-VERSIONS = sorted(Path(__file__).parent.glob("version-*"))
+VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("version-*/expected.json"))
 
 
 def test_every_released_name_flag_and_key_is_still_there_and_every_new_one_is_pinned():

@@ -28,7 +28,7 @@ def one_video(folder, seconds):
     return ShardSet(folder), rows
 
 
-@pytest.mark.parametrize(("seconds", "reads", "most_rows"), [(20, 1, 21), (400, 2, 11)])
+@pytest.mark.parametrize(("seconds", "reads", "most_rows"), [(20, 1, 21), (400, 2, 18)])
 def test_a_short_video_takes_one_read_and_a_long_one_a_second_for_its_rows(
     tmp_path, monkeypatch, seconds, reads, most_rows
 ):

@@ -57,6 +57,6 @@ def test_a_newer_format_and_a_stale_index_are_refused(features, tmp_path):
     with pytest.raises(UserError, match="does not belong"):
         ShardSet(folder)[0]
     manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         ShardSet(folder)
