@@ -20,7 +20,7 @@ from datamodules.pinning import Upload, in_one_block
 
 T = TypeVar("T")
 
-_TRAINER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
+_TRAINER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
 
 
 class Item(NamedTuple):

@@ -161,8 +161,21 @@ def _train(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--allow_changes", action="store_true", help="continue although the recipe or the shards differ"
     )
+    parser.add_argument(
+        "--start_over", action="store_true", help="begin at step 0 if the checkpoints are lost, and keep the old files"
+    )
     parser.add_argument("--dry_run", action="store_true", help="make every check, describe the job and stop")
     parser.add_argument("--print_config", dest="show_recipe", action="store_true", help="print the resolved recipe")
+
+
+def _train_here(parser: ArgumentParser) -> None:
+    _train(parser)
+    parser.add_argument("--restarts", type=NonNegativeInt, default=3, help="retries after a store's outage ran out")
+
+
+def _status(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _launch(parser: ArgumentParser) -> None:
@@ -316,7 +329,8 @@ _COMMANDS = {
     "check": (_check, "Read every record of some shards, measure them and name the bad ones"),
     "preview": (_preview, "Write an HTML page of samples as a recipe's model gets them"),
     "fetch": (_fetch, "Download a recipe's weights and tokeniser, for hosts with no internet"),
-    "train": (_train, "Start a run, or continue it"),
+    "train": (_train_here, "Start a run, or continue it"),
+    "status": (_status, "Say whether a run is running, stopped, finished or failed, why, and how it is doing"),
     "launch": (_launch, "Submit a run to Slurm, or with `doctor` for its recipe, a check of the allocation"),
     "doctor": (_doctor, "Check the devices, kernels, collectives, store and checkpoints, and write a report"),
     "bench": (_bench, "Time a recipe's loader and model apart, and find the largest pass that fits"),

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from datamodules.errors import StorageOutage, UserError, VidlangError
 from launch import commands, exit_codes, sweeps
@@ -87,7 +88,8 @@ class _CurrentStandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if _is_first_rank() or getattr(record, "from_any_rank", False):
-            print(self.format(record), file=sys.stderr, flush=True)
+            with suppress(OSError):  # A log that is closed or full must not end a job unsaved.
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _start_logging() -> None:

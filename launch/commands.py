@@ -172,6 +172,12 @@ def run_train(options: Any) -> int:
     return train_command(options)
 
 
+def run_status(options: Any) -> None:
+    from launch.status import status_command
+
+    status_command(options)
+
+
 def run_launch(options: Any) -> None:
     from launch.doctor import launch_doctor
     from launch.slurm import launch_command

@@ -14,9 +14,11 @@ from pathlib import Path
 
 from datamodules.parallel import available_cores, die_with_parent
 from launch import exit_codes
+from pipeline.training.signals import noting_signals
 
 log = logging.getLogger("vidlang")
 
+_EXPLAINED = (exit_codes.MISTAKE, exit_codes.GAVE_UP, exit_codes.OUTAGE)
 _GRACE_SECONDS = 10
 """After one rank fails, the time that the others get to print their own errors or stacks."""
 
@@ -37,9 +39,32 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def run_ranks(arguments: list[str], count: int) -> int:
-    with reserved_port() as port:
-        return _wait(_start(arguments, count, port))
+def run_ranks(arguments: list[str], count: int, restarts: int = 0) -> int:
+    """After an outage the ranks are started again, up to `restarts` times."""
+    ranks: list[subprocess.Popen[bytes]] = []
+    stopping = False
+
+    def ask_to_stop() -> None:
+        nonlocal stopping
+        stopping = True
+        for rank in ranks:
+            rank.terminate()
+
+    for attempt in range(restarts + 1):
+        if attempt:
+            log.warning(restart_notice(attempt, restarts))
+        with reserved_port() as port:
+            ranks[:] = _start(arguments, count, port)
+            with noting_signals(ask_to_stop):
+                status = _wait(ranks)
+        if status != exit_codes.OUTAGE or stopping:
+            break
+        arguments = [argument for argument in arguments if argument != "--start_over"]
+    return status
+
+
+def restart_notice(attempt: int, restarts: int) -> str:
+    return f"starting the job again after the outage (restart {attempt} of {restarts})"
 
 
 def _start(arguments: list[str], count: int, port: int) -> list[subprocess.Popen[bytes]]:
@@ -52,7 +77,7 @@ def _start(arguments: list[str], count: int, port: int) -> list[subprocess.Popen
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
     }
-    ranks = [
+    return [
         subprocess.Popen(
             [*vidlang_command(), *arguments],
             env={**defaults, **os.environ, **place, "RANK": str(rank), "LOCAL_RANK": str(rank)},
@@ -61,19 +86,9 @@ def _start(arguments: list[str], count: int, port: int) -> list[subprocess.Popen
         for rank in range(count)
     ]
 
-    def ask_to_stop(number: int, frame: object) -> None:
-        for rank in ranks:
-            rank.terminate()
-
-    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-    for number in numbers:
-        signal.signal(number, ask_to_stop)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-    return ranks
-
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
-    """The status of the first rank to fail, or else of rank 0."""
+    """The status that says why the job failed, or that of the first rank to fail, or else that of rank 0."""
     failure, deadline = None, float("inf")
     while True:
         statuses = [rank.poll() for rank in ranks]
@@ -83,7 +98,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
                 if status < 0:
                     log.warning(f"rank {number} was ended by {signal.Signals(-status).name}")
         if None not in statuses:
-            return failure or statuses[0] or 0
+            # The others crash when they lose contact, and may be the first to exit.
+            return next((status for status in statuses if status in _EXPLAINED), failure or statuses[0] or 0)
         if time.monotonic() > deadline:
             for rank in ranks:
                 rank.kill()

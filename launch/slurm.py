@@ -82,6 +82,8 @@ def launch_command(options: Any) -> None:
     recipe = options.recipe
     if not options.dry_run:
         make_writable_folder(folder)
+        if options.start_over:  # Here and once, as the script's command is repeated at every restart.
+            job.set_lost_run_aside()
         recipe = frozen_copy(Path(recipe), folder) if Path(recipe).is_file() else recipe
     cpus = options.cpus_per_task or (job.recipe.trainer.workers + 1 if gpus else 1)
     command = [*srun(cpus), *_train_command(options, recipe, devices, gpus)]

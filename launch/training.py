@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import signal
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from datamodules.errors import UserError
+from datamodules.errors import StorageOutage, UserError
 from launch import exit_codes, slurm_task
 from launch.arguments import RECIPE_FLAGS
-from launch.local import run_ranks
+from launch.local import restart_notice, run_ranks
+from pipeline.training.signals import stop_signals
+from pipeline.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from pipeline.config.recipe import Recipe
@@ -20,9 +25,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vidlang")
 
+_START_UP_SECONDS = 1800.0
+
 
 def train_command(options: Any) -> int:
     under_srun = slurm_task.adopt_rank()
+    is_rank = "RANK" in os.environ
     try:
         if options.show_recipe:
             print(yaml.safe_dump(recipe_of(options).to_dict(), sort_keys=False), end="")
@@ -30,19 +38,30 @@ def train_command(options: Any) -> int:
         require_paths(options)
         if not options.dry_run:
             # Held until the run can act on them, so that a signal during start-up does not lose the allocation.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
-        is_rank = "RANK" in os.environ
-        devices = _ranks_here(options) if is_rank else _devices(options)
-        if devices > 1 and not is_rank and not options.dry_run:
-            return run_ranks(options.arguments, devices)
-        job = job_of(options)
+            signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals() - {signal.SIGINT})
+        with watching_start_up(options):
+            devices = _ranks_here(options) if is_rank else _devices(options)
+            starts_ranks = devices > 1 and not is_rank and not options.dry_run
+            job = None if starts_ranks else job_of(options)
     except UserError as error:
         error.on_every_rank = True
         raise
+    if job is None:
+        return run_ranks(options.arguments, devices, options.restarts)
     if options.dry_run:
-        print(*job.dry_run(int(os.environ["WORLD_SIZE"]) if is_rank else devices), sep="\n")
+        with watching_start_up(options):
+            print(*job.dry_run(int(os.environ["WORLD_SIZE"]) if is_rank else devices), sep="\n")
         return 0
-    return _run_rank(job, under_srun)
+    # A rank's launcher, or the batch script, restarts it.
+    return _run_rank(job, under_srun, 0 if is_rank or "SLURM_STEP_ID" in os.environ else options.restarts)
+
+
+def watching_start_up(options: Any) -> AbstractContextManager[None]:
+    """For the reads that come before the recipe, and with it the timeout, is known."""
+    seconds = _START_UP_SECONDS
+    with suppress(KeyError, ValueError):
+        seconds = max(1, float(options.overrides["trainer.timeout_seconds"]))
+    return Watchdog(seconds).watching(take_signals=False)
 
 
 def require_paths(options: Any) -> None:
@@ -64,7 +83,7 @@ def job_of(options: Any) -> Job:
     from pipeline.training.job import Job
 
     paths = options.shards, options.out, options.val_shards, options.init
-    return Job(recipe_of(options), *paths, allow_changes=options.allow_changes, extend=options.extend)
+    return Job(recipe_of(options), *paths, options.allow_changes, options.extend, options.start_over)
 
 
 def _ranks_here(options: Any) -> int:
@@ -87,10 +106,19 @@ def _devices(options: Any) -> int:
     return options.devices or gpus
 
 
-def _run_rank(job: Job, under_srun: bool) -> int:
+def _run_rank(job: Job, under_srun: bool, restarts: int) -> int:
     import torch.distributed as dist
 
-    result = job.run()
+    for attempt in itertools.count(1):
+        watchdog = Watchdog(job.recipe.trainer.timeout_seconds)
+        try:
+            result = job.run(watchdog=watchdog)
+            break
+        except StorageOutage as error:
+            if attempt > restarts or watchdog.signalled:
+                raise
+            log.warning(f"{error}; {restart_notice(attempt, restarts)}")
+        job = replace(job, start_over=False)
     if dist.is_initialized():
         dist.destroy_process_group()
     if os.environ.get("RANK", "0") != "0":

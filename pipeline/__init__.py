@@ -27,6 +27,7 @@ _PUBLIC = {
     "training.job": ["train"],
     "training.module": ["PretrainingModule"],
     "training.state": ["TrainingError"],
+    "training.status": ["status"],
 }
 __all__ = [name for names in _PUBLIC.values() for name in names]
 __getattr__ = lazy_exports(__name__, _PUBLIC)

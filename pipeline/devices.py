@@ -44,16 +44,23 @@ def keep_freed_memory(device: torch.device) -> None:
 
 
 class Readout:
-    """A number on its way to the host. Reading it waits for no work that was queued after it, as `item` would."""
+    """Numbers on their way to the host. Reading them waits for no work that was queued later, as a tensor's would."""
 
-    def __init__(self, scalar: torch.Tensor) -> None:
-        self._copy = scalar.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(scalar.device).record_event() if scalar.is_cuda else None
+    def __init__(self, numbers: torch.Tensor) -> None:
+        self._copy = numbers.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream(numbers.device).record_event() if numbers.is_cuda else None
 
     def item(self) -> float:
+        return self._read().item()
+
+    def tolist(self) -> list[float]:
+        return self._read().tolist()
+
+    def _read(self) -> torch.Tensor:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._copy.item()
+            self._arrived = None
+        return self._copy
 
 
 @contextmanager

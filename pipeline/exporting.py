@@ -27,7 +27,9 @@ from pipeline.naming import (
 from pipeline.readiness import Progress, warn_of_untrained_parts
 from pipeline.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.checkpoint_store import STATE_NAME, Checkpoint, CheckpointStore, LoadedCheckpoint
+from pipeline.training.checkpoint import Checkpoint, LoadedCheckpoint
+from pipeline.training.checkpoint_state import STATE_NAME
+from pipeline.training.checkpoint_store import CheckpointStore
 from pipeline.training.cluster import Cluster
 from pipeline.training.run_folder import checkpoint_location
 from pipeline.training.spread_files import SpreadFiles
@@ -87,7 +89,8 @@ def _noted_progress(found: Export | Checkpoint, path: Location, run_finished: bo
         progress = found.progress()
     else:
         loop = found.loop
-        progress = Progress(loop.step, loop.total_steps, loop.bad_steps, run_finished or loop.step >= loop.total_steps)
+        bad_steps = 0 if found.is_healthy else loop.bad_steps
+        progress = Progress(loop.step, loop.total_steps, bad_steps, run_finished or loop.step >= loop.total_steps)
     for caution in progress.cautions if progress else ():
         log.warning(f"the model in {path} {caution}")
     return progress

@@ -162,6 +162,17 @@ class Poison(Callback):
 
 
 @dataclass(eq=False)
+class BadRecords(Callback):
+    """Makes the features infinite in any step that starts at one of these positions of the data."""
+
+    positions: range
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if module.state.position in self.positions and trainer.global_rank == trainer.world_size - 1:
+            batch.batch.video.fill_(float("inf"))
+
+
+@dataclass(eq=False)
 class RecordKeys(Callback):
     folder: Path
 

@@ -105,6 +105,16 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]] if Path(path).exists() else []
 
 
+def files_in(folder):
+    """The bytes of each, by its path inside. The lock only names the last process that held it."""
+    paths = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def events(run, *kinds):
+    return [line for line in lines(Path(run) / "events.jsonl") if line["event"] in kinds]
+
+
 def steps_done(run):
     return max((line["step"] for line in lines(Path(run) / "metrics.jsonl")), default=0)
 

@@ -66,7 +66,8 @@ def failure_of(error: BaseException) -> Failure:
     if numbers & _FULL:
         return Failure.FULL
     # The innermost, because fsspec calls any failure to get a URL's size a missing file.
-    if status == HTTPStatus.NOT_FOUND or isinstance(causes[-1], FileNotFoundError | NotADirectoryError):
+    innermost = next((cause for cause in reversed(causes) if not isinstance(cause, KeyError)), error)
+    if status == HTTPStatus.NOT_FOUND or isinstance(innermost, FileNotFoundError | NotADirectoryError):
         return Failure.MISSING
     if isinstance(error, CommandFailed):
         return Failure.MISTAKEN if _COMMAND_MISTAKES.search(str(error)) else Failure.OUTAGE

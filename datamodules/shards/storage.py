@@ -39,6 +39,11 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
+def has_folders(location: str) -> bool:
+    """An object store has only names, and asking it for a folder may create a bucket."""
+    return _BUCKET_SCHEMES.isdisjoint(location.partition("://")[0].split("::"))
+
+
 def split_query(location: str) -> tuple[str, str]:
     """A web URL's query comes with its question mark. Elsewhere that is part of a name."""
     path, mark, query = location.partition("?") if is_web(location) else (location, "", "")
@@ -91,7 +96,7 @@ def make_folder(location: str) -> None:
             Path(location).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=location).close()
             return
-        if _BUCKET_SCHEMES.isdisjoint(location.partition("://")[0].split("::")):
+        if has_folders(location):
             clients.call("makedirs", location, timeout, exist_ok=True)
         # A policy may allow writing under a prefix, and nothing that would tell whether its bucket exists.
         clients.call("pipe_file", probe, timeout, b"probe")

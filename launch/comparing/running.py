@@ -16,10 +16,10 @@ from datamodules.parallel import available_cores, die_with_parent
 from launch import exit_codes
 from launch.comparing.jobs import Job, Step
 from launch.local import vidlang_command
+from pipeline.training.signals import stop_signals
 
 log = logging.getLogger("vidlang")
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _TAIL_BYTES = 2000
 
 
@@ -84,7 +84,7 @@ def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], after_each: Callable[[]
             if slot.running and not slot.launcher:  # Slurm signals the ranks itself, and srun would kill them.
                 slot.running[1].terminate()
 
-    before = [signal.signal(number, stop) for number in _SIGNALS]
+    before = {number: signal.signal(number, stop) for number in stop_signals()}
     try:
         while True:
             for slot in slots:
@@ -108,7 +108,7 @@ def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], after_each: Callable[[]
                 return exit_codes.STOPPED if stopping else last_failure
             time.sleep(0.1)
     finally:
-        for number, handler in zip(_SIGNALS, before, strict=True):
+        for number, handler in before.items():
             signal.signal(number, handler)
 
 

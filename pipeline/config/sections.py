@@ -167,11 +167,16 @@ class TrainerConfig:
     decode_deadline: float = DEADLINE_SECONDS
     records_in_flight: int = RECORDS_IN_FLIGHT
     timeout_seconds: float = 1800
+    outage_seconds: float | None = None
+    """None is what VIDLANG_OUTAGE_SECONDS says, or 15 minutes."""
+    spike_factor: float | None = 3.0
+    max_rollbacks: int = 3
 
     def __post_init__(self) -> None:
         floors = {"seed": 0, "steps": 1, "shard_size": 1, "workers": 0, "log_every": 1, "validate_every": 1}
         require_at_least(self, "trainer.", **floors, max_bad_steps=1, timeout_seconds=1)
         require_at_least(self, "trainer.", decode_deadline=0.1, records_in_flight=0, profile_step=1)
+        require_at_least(self, "trainer.", outage_seconds=0, spike_factor=1.01, max_rollbacks=0)
         require_shares(self, "trainer.")
         if self.zero_stage not in (1, 2, 3):
             raise UserError(f"trainer.zero_stage is {self.zero_stage}; use 1, 2 or 3")

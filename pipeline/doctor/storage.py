@@ -122,8 +122,9 @@ def save_and_resume(trial: Trial) -> Finding:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[trial.local_rank] if visible else str(trial.local_rank)
         trial = replace(trial, local_rank=0)
     trial.doing("loading the training code")
-    from pipeline.training.checkpoint_store import CheckpointStore
+    from pipeline.training.checkpoint_state import folder_name
     from pipeline.training.job import train
+    from pipeline.training.retention import set_aside
 
     device = trial.device()
     if len(members) > 1:
@@ -154,7 +155,7 @@ def save_and_resume(trial: Trial) -> Finding:
     trial.doing("training and saving")
     train("univl/tiny", shards, first, settings)
     if trial.rank == members[0]:
-        CheckpointStore(trial.save_location).remove(_STEPS)
+        set_aside(trial.save_location, folder_name(_STEPS))
     if len(members) > 1:
         dist.barrier()
     trial.doing("resuming")

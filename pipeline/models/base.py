@@ -118,6 +118,11 @@ class Network(nn.Module, ABC):
             self.after_step(remembered, weights)
 
     @property
+    def loss_phase(self) -> int:
+        """Changes at a step from which the losses have another scale by design, which is then no spike."""
+        return 0
+
+    @property
     def updates_memory(self) -> bool:
         return self.memory is not None and self.task is None and type(self).after_step is not Network.after_step
 

@@ -7,22 +7,23 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import fsspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FileSystem, FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from datamodules.errors import UserError
-from datamodules.shards import storage
+from datamodules.errors import StorageError, UserError
+from datamodules.shards import outages, storage
+from pipeline.training.checkpoint_state import METADATA_NAME
 
 # The library warns of this even when told so with `no_dist`.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 WEIGHTS = "weights"
 """The kind in a key `<kind>/<parameter name>`. The other kinds are the optimiser's moments."""
-METADATA_NAME = ".metadata"
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -66,17 +67,44 @@ class _Reader(FsspecReader):
         return self.metadata
 
 
+class _RemoteFiles(FileSystem):
+    """The library's calls take brackets in a path for a pattern, and its `mkdir` may create a bucket."""
+
+    def mkdir(self, path: Any) -> None:
+        if storage.has_folders(path):
+            super().mkdir(path)
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        storage.call("cp_file", path, fsspec.core.strip_protocol(new_path))
+        self.rm_file(path)
+
+    def rm_file(self, path: Any) -> None:
+        storage.call("rm_file", path)
+
+
 def write_tensors(location: str, tensors: dict[str, Tensor], group: Any) -> None:
-    """Every rank of `group` writes its own CPU tensors and shards. If any of them fails, all raise OSError."""
+    """Every rank of `group` writes its own CPU tensors and shards.
+
+    If any of them fails, all raise: OSError if it is worth another try, and otherwise StorageError.
+    """
     writer_class = partial(FsspecWriter, sync_files=False) if storage.is_remote(location) else dcp.FileSystemWriter
     # To copy ahead, even CPU tensors, the library waits on the default stream of this thread's GPU. In a new thread
     # that is GPU 0, where every rank would make a context, and the wait would spoil a graph that is being captured.
     writer = writer_class(location, per_thread_copy_ahead=0)
+    if storage.is_remote(location):
+        writer.fs = _RemoteFiles()
+        writer.fs.init_path(location)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
     except CheckpointException as failure:
-        rank, (error, _) = min(failure.failures.items())
-        raise OSError(f"rank {rank}: {error.__context__ or error}") from None
+        causes = {rank: _cause_of(error) for rank, (error, _) in sorted(failure.failures.items())}
+        rank = min(causes, key=lambda rank: outages.may_pass(causes[rank]))
+        raise (OSError if outages.may_pass(causes[rank]) else StorageError)(f"rank {rank}: {causes[rank]}") from None
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    """torch reports a failed write as a RuntimeError about its position in the file."""
+    return error if isinstance(error, OSError) else error.__context__ or error
 
 
 def read_tensors(location: str, kinds: Collection[str]) -> dict[str, Tensor]:

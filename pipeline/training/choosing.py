@@ -15,18 +15,20 @@ from typing import Any
 
 import torch
 
-from datamodules.errors import VidlangError
-from datamodules.files import parse_versioned, publish
+from datamodules.errors import UserError, VidlangError
+from datamodules.files import publish
 from datamodules.parallel import available_cores
 from pipeline.training.cluster import Cluster
 from pipeline.training.fast_path import FastPath, Offer
+from pipeline.training.run_folder import CHOICES_NAME
+from pipeline.training.sealing import DamagedFile, seal, unseal
 from pipeline.training.self_check import TOLERANCE
 from pipeline.training.state import TrainingError
 from pipeline.training.trials import Trials, release_memory
 
 log = logging.getLogger("vidlang")
 
-CHOICES_NAME, _FORMAT, _VERSION = "choices.json", "vidlang-choices", 1
+_FORMAT, _VERSION = "vidlang-choices", 2
 SHORTEST_COMPILED_STAGE_SECONDS = 900
 """On a CPU. Compiling takes about a minute, which a gain of some percent earns back in about this time."""
 FEWEST_COMPILED_PASSES = 500
@@ -200,10 +202,12 @@ class Chooser:
     def _keep(self, path: FastPath, choice: dict[str, Any]) -> None:
         if self.folder is not None and self.cluster.rank == 0:
             choices = self._read() | {self._conditions(path): {"stage": self.trials.stage, **choice}}
-            content = {"format": _FORMAT, "version": _VERSION, "choices": choices}
-            publish(self.folder / CHOICES_NAME, json.dumps(content, indent=2))
+            publish(self.folder / CHOICES_NAME, seal(_FORMAT, _VERSION, {"choices": choices}))
 
     def _read(self) -> dict[str, Any]:
         if self.folder is None or not (file := self.folder / CHOICES_NAME).exists():
             return {}
-        return parse_versioned(file.read_bytes(), str(file), _FORMAT, _VERSION)["choices"]
+        try:
+            return unseal(file.read_bytes(), str(file), _FORMAT, _VERSION, sealed_since=2)["choices"]
+        except DamagedFile as fault:
+            raise UserError(f"{file} {fault}; restore it, or delete it to have its trials made again") from None

@@ -20,6 +20,8 @@ from pipeline.training.gloo_interface import choose_gloo_interface
 
 T = TypeVar("T")
 
+_LONGEST_SUSPENSION = timedelta(days=20)  # Its milliseconds fit the 32 bits that `poll` takes.
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -76,12 +78,12 @@ class Cluster:
             dist.broadcast(copy, 0, self.group)
             tensor.copy_(copy)
 
-    def team_for(self, plan: BatchPlan, timeout_seconds: float) -> Team | None:
+    def team_for(self, plan: BatchPlan) -> Team | None:
         """None for a rank that has its groups to itself."""
         if plan.groups >= self.world_size:
             return None
         teams = tuple(dict.fromkeys(plan.team_of(rank) for rank in range(self.world_size)))
-        group, own = _team_group(teams, _timeout(timeout_seconds)), plan.team_of(self.rank)
+        group, own = _team_group(teams), plan.team_of(self.rank)
         return Team(group, self.rank - own.start, len(own)) if len(own) > 1 else None
 
     def on_every_rank(self, function: Callable[[], T]) -> T:
@@ -104,14 +106,21 @@ class Cluster:
         return self.gather(result)[0]
 
 
+def outlast_suspension() -> None:
+    """Leave it to the watchdog to end a hang. A collective's own timeout runs on while the job is suspended."""
+    set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)  # Private in older torch.
+    for group in dist.distributed_c10d._world.pg_map:
+        set_timeout(_LONGEST_SUSPENSION, group)
+
+
 def _timeout(watchdog_seconds: float) -> timedelta:
     """Longer than the watchdog's, so that a stuck rank prints its stack before the others give up on it."""
     return timedelta(seconds=watchdog_seconds + 60)
 
 
 @cache
-def _team_group(teams: tuple[range, ...], timeout: timedelta) -> Any:
-    return dist.new_subgroups_by_enumeration([list(team) for team in teams], timeout)[0]
+def _team_group(teams: tuple[range, ...]) -> Any:
+    return dist.new_subgroups_by_enumeration([list(team) for team in teams], _LONGEST_SUSPENSION)[0]
 
 
 @cache

@@ -8,7 +8,7 @@ from datamodules.errors import UserError
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.parsing import flatten
 from pipeline.config.recipe import Recipe, recipe_from
-from pipeline.training.checkpoint_store import Checkpoint
+from pipeline.training.checkpoint import Checkpoint
 from pipeline.training.cluster import Cluster
 from pipeline.training.state import LoopState
 
@@ -90,4 +90,8 @@ def continued_state(
         )
     for change in changes:
         log.warning(f"going on although {change}")
+    if changes or state.stage_steps != checkpoint.loop.stage_steps:
+        state.changed_at = state.step
+    if not all(fnmatchcase(key, "stages.*.learning_rate") for key in changes_since(checkpoint, recipe, shards)):
+        state.loss_levels = {kind: [mean, 0] for kind, (mean, _) in state.loss_levels.items()}  # They settle anew.
     return state

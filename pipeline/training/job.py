@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
-import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -16,49 +14,36 @@ from lightning.pytorch import Callback
 
 from datamodules.errors import UserError
 from datamodules.files import make_writable_folder
-from datamodules.shards import storage
+from datamodules.redaction import without_secrets
+from datamodules.shards import outages, storage
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.recipe import Recipe
-from pipeline.devices import Precision, keep_freed_memory, pick_device
+from pipeline.devices import Precision, pick_device
 from pipeline.exporting import Location, find_model, load_together
 from pipeline.models.base import TRAINING_ONLY_KEYS
 from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.tasks.tuning import task_on
-from pipeline.training.checkpoint_store import Checkpoint, CheckpointStore, LoadedCheckpoint
-from pipeline.training.checkpoint_writer import CheckpointWriter
-from pipeline.training.cluster import Cluster
-from pipeline.training.continuing import changes_since, continued_state, identity_of, require_one_run
+from pipeline.training import ownership
+from pipeline.training.checkpoint import Checkpoint
+from pipeline.training.checkpoint_state import DamagedCheckpoint
+from pipeline.training.checkpoint_store import CheckpointStore, Claim
+from pipeline.training.cluster import Cluster, outlast_suspension
+from pipeline.training.continuing import changes_since, continued_state, require_one_run
+from pipeline.training.course import Course, TrainResult
 from pipeline.training.optimizer import check_scales
 from pipeline.training.preflight import Preflight
-from pipeline.training.reporting import Reporter
-from pipeline.training.run_folder import RunFolder
-from pipeline.training.stage import fit_stage, quiet_lightning, training_precision
+from pipeline.training.run_folder import CONFIG_NAME, RunFolder
+from pipeline.training.stage import quiet_lightning, training_precision
 from pipeline.training.starting import adopted_model, initialised_model, new_model, recipe_for, resized_model
 from pipeline.training.state import LoopState
-from pipeline.training.supervisor import Run
-from pipeline.training.tracing import Tracer
-from pipeline.training.tracking import Tracker
 from pipeline.training.watchdog import Watchdog
 from pipeline.video_input import open_reader
 
-log = logging.getLogger("vidlang")
-
+_JOINING_MARGIN_SECONDS = 120
+"""So that torch, whose message says which ranks are missing, gives up first."""
 _REBUILDING_KEYS = ("model.", "video.features", "video.backbone", "video.weights", "video.size", "video.window")
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    step: int
-    total_steps: int
-    scores: dict[str, float]
-    """From the last validation."""
-
-    @property
-    def finished(self) -> bool:
-        """False if a signal stopped the job first. The same call then continues the run."""
-        return self.step >= self.total_steps
 
 
 def train(
@@ -72,13 +57,15 @@ def train(
     allow_changes: bool = False,
     extend: bool = False,
     callbacks: Sequence[Callback] = (),
+    start_over: bool = False,
 ) -> TrainResult:
     """Train `recipe` with dotted `overrides` in the run folder `out`, continuing from its newest checkpoint.
 
-    Under torchrun, every rank makes this same call. `init` gives a new run its first weights.
+    Under torchrun, every rank makes this same call. `init` gives a new run its first weights. With `start_over`, a run
+    whose checkpoints are lost begins again at step 0, and its old files are set aside.
     """
-    job = Job(recipe_for(recipe, overrides, init, out), shards, out, val_shards, init, allow_changes, extend)
-    return job.run(callbacks)
+    resolved = recipe_for(recipe, overrides, init, out)
+    return Job(resolved, shards, out, val_shards, init, allow_changes, extend, start_over).run(callbacks)
 
 
 @dataclass(frozen=True)
@@ -90,6 +77,7 @@ class Job:
     init: Location | None = None
     allow_changes: bool = False
     extend: bool = False
+    start_over: bool = False
 
     def __post_init__(self) -> None:
         if storage.is_remote(os.fspath(self.out)):
@@ -114,88 +102,55 @@ class Job:
             precision = "bf16" if trainer.precision == "auto" else trainer.precision
         else:
             precision = training_precision(trainer, pick_device(trainer.accelerator))
-        self._require_same_store()
-        checkpoint = self.store.newest_whole()
+        store = CheckpointStore(self.store.location, self._claim(shards).run_id)
+        checkpoint = None
+        with suppress(DamagedCheckpoint) if self.start_over else nullcontext():
+            checkpoint = store.newest_whole()
+        if not self.start_over:
+            ownership.require_nothing_lost(self.folder, store)
         initial = None if checkpoint or self.init is None else find_model(self.init).model()
         preflight = self._preflight(shards, val_shards, checkpoint, initial, world_size, precision)
         preflight.check()
         return [*preflight.describe(), f"the job would start from step {preflight.state.step}"]
 
-    def run(self, callbacks: Sequence[Callback] = ()) -> TrainResult:
-        trainer = self.recipe.trainer
-        watchdog = Watchdog(trainer.timeout_seconds)
-        with watchdog.watching(), quiet_lightning(), ExitStack() as lock:
+    def set_lost_run_aside(self) -> None:
+        """What `start_over` asks for, done ahead of a job that is not to be given that flag."""
+        with self.folder.locked():
+            ownership.start_over(self.folder, self.store, self._claim(self._open_shards(verify=False)[0]))
+
+    def run(self, callbacks: Sequence[Callback] = (), watchdog: Watchdog | None = None) -> TrainResult:
+        trainer, folder = self.recipe.trainer, self.folder
+        watchdog = watchdog or Watchdog(trainer.timeout_seconds)
+        with watchdog.watching(), quiet_lightning(), _waiting_out(trainer.outage_seconds), ExitStack() as stack:
+            if (folder.path / CONFIG_NAME).exists():  # Then its stores have answered before.
+                stack.enter_context(storage.patiently())
+            watchdog.feed(trainer.timeout_seconds + _JOINING_MARGIN_SECONDS)
             cluster = Cluster.join(trainer.accelerator, trainer.timeout_seconds, always_group=trainer.strategy != "ddp")
+            outlast_suspension()
+            watchdog.allow_long_work()
             cluster.on_every_rank(lambda: self._check_cluster(cluster.world_size))
             # Rank 0 goes first, so that tars without an index are scanned once and not by every rank.
             opened = cluster.on_every_rank(lambda: self._open_shards(verify=True) if cluster.rank == 0 else None)
             shards, val_shards = cluster.on_every_rank(lambda: opened or self._open_shards(verify=False))
             require_one_run(cluster, self.recipe, shards)
-            cluster.on_first_rank(lambda: lock.enter_context(self.folder.locked()))
-            cluster.on_first_rank(self._require_same_store)
-            self.store.require_shared(cluster)
-            checkpoint = self.store.load_newest(cluster, resuming=True)
-            initial = None if checkpoint or self.init is None else load_together(self.init, cluster)
+            cluster.on_first_rank(lambda: stack.enter_context(folder.locked()))
+            claim = cluster.on_first_rank(lambda: self._claim_to_run(shards))
+            store = CheckpointStore(self.store.location, claim.run_id)
+            store.require_shared(cluster)
             precision = training_precision(trainer, cluster.device)
-            preflight = cluster.on_every_rank(
-                lambda: self._preflight(shards, val_shards, checkpoint, initial, cluster.world_size, precision)
-            )
-            initial = None  # Freed, as the model may hold copies of its weights.
-            if checkpoint is None:  # First weights that are computed from data could differ between hosts.
-                cluster.take_first_ranks(preflight.model.weights.values())
-            state = preflight.state
-            if checkpoint is None or state.step < state.total_steps:
-                return self._train(preflight, checkpoint, cluster, watchdog, callbacks)
-            cluster.on_first_rank(lambda: self.store.prune(self.recipe.checkpoint))
-            log.info(f"the run is complete at step {state.step}; to lengthen it, add --extend and a larger --steps")
-            return TrainResult(state.step, state.total_steps, checkpoint.fields["validation"])
 
-    def _train(
-        self,
-        preflight: Preflight,
-        checkpoint: LoadedCheckpoint | None,
-        cluster: Cluster,
-        watchdog: Watchdog,
-        callbacks: Sequence[Callback],
-    ) -> TrainResult:
-        model, state, tracker = preflight.model, preflight.state, Tracker(self.recipe.wandb)
-        run_id, known_skips = cluster.on_first_rank(lambda: self._open_run(preflight, checkpoint, tracker))
-        run = Run(
-            recipe=self.recipe,
-            spec=model.spec,
-            tokenizer=model.tokenizer,
-            state=state,
-            cluster=cluster,
-            reporter=Reporter(self.folder if cluster.rank == 0 else None, tracker, known_skips),
-            writer=CheckpointWriter(self.store, self.recipe.checkpoint, cluster, tracker.log_checkpoint),
-            watchdog=watchdog,
-            validation=preflight.validation,
-            identity=identity_of(self.recipe, preflight.shards) | {"id": run_id},
-        )
-        if (traced := self.recipe.trainer.profile_step) and cluster.rank == 0:
-            callbacks = [*callbacks, Tracer(state, traced, self.folder.path)]
-        if checkpoint and not checkpoint.is_within_stage(state):
-            checkpoint.moments.clear()
-        keep_freed_memory(cluster.device)
-        try:
-            while True:
-                try:
-                    fit_stage(run, model, checkpoint, preflight.shards, preflight.reader, known_skips, callbacks)
-                finally:
-                    run.writer.wait()  # Also after a failure: a save that was under way is worth finishing.
-                watchdog.rest()
-                gc.collect()  # The Trainer's cycles hold the stage's device memory.
-                if run.stopped or state.step == state.total_steps:
-                    break
-                # The next stage starts from the checkpoint, exactly as a job restarted at this point would.
-                checkpoint = LoadedCheckpoint.read(self.store.location_of(state.step), cluster)
-                model = checkpoint.model()
-        except BaseException:
-            tracker.close(failed=True)
-            raise
-        # The other ranks wait for this, because a launcher ends them all as soon as one exits.
-        cluster.on_first_rank(lambda: tracker.close(failed=False))
-        return TrainResult(state.step, state.total_steps, run.scores)
+            def begin_at(checkpoint: Checkpoint | None) -> Preflight:
+                initial = None if checkpoint or self.init is None else load_together(self.init, cluster)
+                preflight = cluster.on_every_rank(
+                    lambda: self._preflight(shards, val_shards, checkpoint, initial, cluster.world_size, precision)
+                )
+                if checkpoint is None:  # First weights that are computed from data could differ between hosts.
+                    cluster.take_first_ranks(preflight.model.weights.values())
+                return preflight
+
+            course = Course(folder, store, claim, cluster, watchdog, begin_at, self._facts())
+            stack.enter_context(storage.patiently())
+            return course.follow(callbacks)
 
     def _check_cluster(self, world_size: int) -> None:
         for stage in self.recipe.stage_steps():
@@ -215,13 +170,18 @@ class Job:
                 opened.require_whole()
         return shards, val_shards
 
-    def _require_same_store(self) -> None:
-        """Refuse to start afresh in an empty store while the run has checkpoints in another."""
-        store, config = self.store, self.folder.read_config()
-        if config and (earlier := config["run"]["checkpoints"]) != store.location and not store.steps():
-            moved_with_run = not config["checkpoint"]["folder"] and not self.recipe.checkpoint.folder
-            if not moved_with_run and CheckpointStore(earlier).steps():
-                raise UserError(f"this run keeps its checkpoints in {earlier}; add --checkpoint.folder {earlier}")
+    def _claim(self, shards: ShardSet) -> Claim:
+        steps = sum(self.recipe.stage_steps().values())
+        return ownership.claim_for(
+            self.folder, self.store, steps, lambda checkpoint: bool(changes_since(checkpoint, self.recipe, shards))
+        )
+
+    def _claim_to_run(self, shards: ShardSet) -> Claim:
+        if self.start_over:
+            ownership.start_over(self.folder, self.store, self._claim(shards))
+        claim = self._claim(shards)
+        ownership.require_nothing_lost(self.folder, CheckpointStore(self.store.location, claim.run_id))
+        return claim
 
     def _preflight(
         self,
@@ -258,31 +218,22 @@ class Job:
         same_task = not any(key.startswith(("task", "stages.", "shards")) for key in changed)
         return adopted_model(checkpoint.model(), self.recipe, shards, same_task)
 
-    def _open_run(
-        self, preflight: Preflight, checkpoint: Checkpoint | None, tracker: Tracker
-    ) -> tuple[str, dict[tuple[int, str], str]]:
-        """Rank 0's first writes, made only once nothing can be refused any more."""
-        folder, store, recipe, state = self.folder, self.store, self.recipe, preflight.state
-        preflight.check()
-        for line in preflight.describe():
-            log.info(line)
-        if checkpoint is not None:
-            log.info(f"continuing from {checkpoint.location}")
-        facts = {
-            "shards": os.fspath(self.shards),
-            "val_shards": self.val_shards and os.fspath(self.val_shards),
-            "init": self.init and os.fspath(self.init),
-            "checkpoints": store.location,
-            "stage_steps": state.stage_steps,
-            "ranks": preflight.world_size,
-            "versions": _versions(),
+    def _facts(self) -> dict[str, Any]:
+        paths = {"shards": self.shards, "val_shards": self.val_shards, "init": self.init}
+        return {name: path and without_secrets(os.fspath(path)) for name, path in paths.items()} | {
+            "versions": _versions()
         }
-        folder.write_config(recipe.to_dict(), facts)
-        run_id = folder.run_id(checkpoint.fields["run"]["id"] if checkpoint else None)
-        known_skips = folder.rewind(state.step, state.position)
-        store.prune(recipe.checkpoint)
-        tracker.open(folder.path, run_id, recipe.to_dict())
-        return run_id, known_skips
+
+
+@contextmanager
+def _waiting_out(seconds: float | None) -> Iterator[None]:
+    before = os.environ.get(outages.SECONDS_VARIABLE)
+    os.environ[outages.SECONDS_VARIABLE] = str(outages.outage_seconds() if seconds is None else seconds)
+    try:
+        yield
+    finally:
+        del os.environ[outages.SECONDS_VARIABLE]
+        os.environ.update({} if before is None else {outages.SECONDS_VARIABLE: before})
 
 
 def _versions() -> dict[str, str]:

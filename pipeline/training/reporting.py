@@ -1,10 +1,11 @@
-"""What a run tells its user: `metrics.jsonl`, `skipped.jsonl`, W&B and the progress bar."""
+"""What a run tells its user: `metrics.jsonl`, `skipped.jsonl`, `events.jsonl`, W&B and the progress bar."""
 
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,21 +15,25 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from datamodules.training_data import Skip
 from pipeline.tasks.evaluation import Result
-from pipeline.training.run_folder import METRICS_NAME, SKIPPED_NAME, RunFolder
+from pipeline.training.journal import Event
+from pipeline.training.run_folder import METRICS_NAME, SKIPPED_NAME, KnownSkips, RunFolder
 from pipeline.training.state import LoopState
 from pipeline.training.tracking import Tracker
 
 log = logging.getLogger("vidlang")
 
+_ALIVE_SECONDS = 10
+
 
 class Reporter:
     """With no folder, as on every rank but 0, it reports nothing."""
 
-    def __init__(self, folder: RunFolder | None, tracker: Tracker, known_skips: dict[tuple[int, str], str]) -> None:
+    def __init__(self, folder: RunFolder | None, tracker: Tracker) -> None:
         self._folder, self._tracker = folder, tracker
-        self._known_skips = known_skips
+        self.known_skips: KnownSkips = {}
         self._warned_keys: set[str] = set()
         self._bar: tuple[Progress, TaskID] | None = None
+        self._step, self._shown_alive = 0, 0.0
 
     @property
     def path(self) -> Path | None:
@@ -50,9 +55,45 @@ class Reporter:
             finally:
                 self._bar = None
 
+    def rewind(self, state: LoopState) -> None:
+        """Take back what was reported after this state."""
+        self._step = state.step
+        if self._folder:
+            self.known_skips = self._folder.rewind(state.step, state.position)
+            self._tracker.rewind(state.step)
+
+    def event(self, event: Event, message: str, alert: str | None = None, **facts: Any) -> None:
+        """`alert` is the title of a W&B alert to send with it."""
+        if self._folder:
+            self._folder.journal.add(event, facts.pop("step", self._step), message, **facts)
+            if alert:
+                self._tracker.alert(alert, message, severe=event == "failed")
+
+    def saved(self, location: str, state: LoopState) -> None:
+        is_healthy = state.healthy_step == state.step
+        self.event("saved", location, step=state.step, checkpoint=state.step, healthy=is_healthy)
+        self._tracker.log_checkpoint(location, state.step)
+
+    def save_is_waiting(self, step: int, why: str) -> None:
+        message = f"the checkpoint of step {step} is waiting for its store: {why}"
+        log.warning(f"{message}. Training goes on meanwhile")
+        self.event("outage", message, alert="A checkpoint is waiting")
+
+    def rolled_back(self, step: int, message: str, checkpoint: int, gives_up: bool) -> None:
+        if gives_up:
+            self.event("diverged", message, step=step, checkpoint=checkpoint)
+        else:
+            log.warning(message)
+            self.event("rollback", message, alert="Rolled back", step=step, checkpoint=checkpoint)
+
     def advance(self, step: int) -> None:
+        self._step = step
+        if self._folder and (now := time.monotonic()) > self._shown_alive + _ALIVE_SECONDS:
+            self._shown_alive = now
+            self._folder.show_life()
         if self._bar:
-            self._bar[0].update(self._bar[1], completed=step, refresh=True)
+            with suppress(OSError):  # The terminal has hung up, and the job is about to save.
+                self._bar[0].update(self._bar[1], completed=step, refresh=True)
 
     def training(self, state: LoopState, stage: str, metrics: dict[str, float]) -> None:
         self._write(state.step, {"stage": stage, **metrics})
@@ -74,7 +115,7 @@ class Reporter:
         if self._folder is None:
             return
         for skip in sorted(skips, key=lambda skip: skip.position):
-            if (skip.position, skip.key) not in self._known_skips:
+            if (skip.position, skip.key) not in self.known_skips:
                 self._folder.append(SKIPPED_NAME, {"step": step, **asdict(skip)})
             if skip.key not in self._warned_keys:
                 self._warned_keys.add(skip.key)

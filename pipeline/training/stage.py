@@ -27,14 +27,15 @@ from pipeline.models.registry import find_architecture
 from pipeline.saved_model import SavedModel
 from pipeline.tasks.base import TaskBuilder
 from pipeline.tasks.registry import find_task
-from pipeline.training.checkpoint_store import Checkpoint
+from pipeline.training.checkpoint import Checkpoint
 from pipeline.training.choosing import Chooser
 from pipeline.training.cluster import Cluster
 from pipeline.training.fast_path import Offer
 from pipeline.training.module import StageSettings
 from pipeline.training.optimizer import scale_of
+from pipeline.training.run import Run
 from pipeline.training.strategies import FullySharded, JoinedEnvironment, OneDevice, Replicated
-from pipeline.training.supervisor import Run, Supervisor
+from pipeline.training.supervisor import Supervisor
 from pipeline.training.trials import Trials
 
 log = logging.getLogger("vidlang")
@@ -60,10 +61,12 @@ def fit_stage(
     checkpoint: Checkpoint | None,
     shards: ShardSet,
     reader: ClipReader,
-    known_skips: dict[tuple[int, str], str],
     callbacks: Sequence[Callback],
 ) -> None:
-    """Train from `run.state` to the end of its stage or to a signal. Either way, the last step is being saved."""
+    """Train from `run.state` until its stage ends, a signal comes or records are to be passed over.
+
+    The last step is then being saved, unless the run has diverged.
+    """
     recipe, state, cluster = run.recipe, run.state, run.cluster
     name, steps = state.stage_of(state.step)
     precision = training_precision(recipe.trainer, cluster.device)
@@ -75,13 +78,12 @@ def fit_stage(
     chooser = Chooser(trials, offer, cluster, run.reporter.path, partial(run.watchdog.feed, _COMPILING_SECONDS))
     choice = chooser.choose(len(steps), starts_stage=state.step == steps.start)
     plan = replace(recipe.plan(name, cluster.world_size), groups_per_pass=choice.groups_per_pass)
-    execution = replace(
-        choice.path.apply(network, cluster.device), team=cluster.team_for(plan, recipe.trainer.timeout_seconds)
-    )
+    execution = replace(choice.path.apply(network, cluster.device), team=cluster.team_for(plan))
     settings = StageSettings(
         recipe.stages[name], steps, recipe.optimizer, plan, precision, recipe.trainer.seed, execution
     )
     module = architecture(network, settings, state)
+    known_skips = cluster.on_first_rank(lambda: run.reporter.known_skips)
     data = VideoTextDataModule(
         shards,
         builders_by_step(recipe, name, model, reader, state.step),

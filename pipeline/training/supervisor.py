@@ -5,58 +5,41 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from datamodules.training_data import ForwardPass, Skip
-from pipeline.config.recipe import Recipe
 from pipeline.devices import Readout, peak_flops
 from pipeline.layers.attention import attending_parts
-from pipeline.saved_model import ModelSpec, SavedModel
-from pipeline.tasks.evaluation import Evaluation
-from pipeline.tokenizer import TextTokenizer
-from pipeline.training.checkpoint_store import Checkpoint
-from pipeline.training.checkpoint_writer import CheckpointWriter
-from pipeline.training.cluster import Cluster
+from pipeline.saved_model import SavedModel
+from pipeline.training.checkpoint import Checkpoint
+from pipeline.training.cluster import outlast_suspension
+from pipeline.training.divergence import Divergence, HealthCheck
 from pipeline.training.meter import Meter
 from pipeline.training.module import PretrainingModule
-from pipeline.training.reporting import Reporter
-from pipeline.training.skips import RecentSkips
-from pipeline.training.state import LoopState, TrainingError
-from pipeline.training.watchdog import Watchdog
+from pipeline.training.run import Run
+from pipeline.training.state import TrainingError
 
 T = TypeVar("T")
 
 
-@dataclass
-class Run:
-    """What lasts from one stage to the next."""
-
-    recipe: Recipe
-    spec: ModelSpec
-    tokenizer: TextTokenizer
-    state: LoopState
-    cluster: Cluster
-    reporter: Reporter
-    writer: CheckpointWriter
-    watchdog: Watchdog
-    validation: Evaluation | None
-    identity: dict[str, Any]
-    """What a checkpoint records, so that a later job can tell whether it continues the same run."""
-    scores: dict[str, float] = field(default_factory=dict)
-    stopped: bool = False
-    recent_skips: RecentSkips = field(default_factory=RecentSkips)
-
-
 class _Taken(NamedTuple):
+    """A step whose figures may still be on their way from the device."""
+
     step: int
+    position: int
+    kind: str
+    weights: dict[str, float]
     gradient_norm: Readout
-    own_losses: Tensor
+    own_losses: Readout
     keys: list[str]
+
+    def own_loss(self) -> float:
+        """This rank's part of the step's loss."""
+        return sum(w * loss for w, loss in zip(self.weights.values(), self.own_losses.tolist(), strict=True))
 
 
 class Supervisor(Callback):
@@ -67,14 +50,18 @@ class Supervisor(Callback):
         self._scaler = resumed.fields["loss_scaler"] if resumed else {}
         self._keys: list[str] = []
         self._skips: list[Skip] = []
-        self._unchecked: list[_Taken] = []
+        self._unchecked: _Taken | None = None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         assert isinstance(module, PretrainingModule)
+        run, precision = self._run, module.settings.precision
+        outlast_suspension()  # Also the groups that the strategy has just made.
         module.parallelism.restore(module.network, module.adam, self._moments, self._scaler)
         self._moments.clear()
-        self._meter = Meter(self._run.cluster, peak_flops(self._run.cluster.device, module.settings.precision))
-        self._saved_at = time.monotonic()
+        self._health = HealthCheck(run.state, run.recipe.trainer, scales_loss=precision == "fp16")
+        self._meter = meter = Meter(run.cluster, peak_flops(run.cluster.device, precision))
+        module.network.register_forward_hook(lambda *_: meter.forward_ends())
+        self._saved_at, self._owes_save = time.monotonic(), False
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: ForwardPass[Any], _: int) -> None:
         assert isinstance(module, PretrainingModule)
@@ -92,49 +79,49 @@ class Supervisor(Callback):
             work = module.network.total_work(batch.batch, module.weights)
             self._meter.add(len(batch.keys), work.tokens, work.flops or module.settings.execution.flops or 0)
         if batch.index == module.settings.plan.passes - 1:
-            self._end_step(module)
-            trainer.should_stop = self._run.stopped
+            trainer.should_stop = not self._end_step(module)
         self._run.watchdog.feed()
         self._meter.pass_ends()
 
-    def _end_step(self, module: PretrainingModule) -> None:
+    def _end_step(self, module: PretrainingModule) -> bool:
+        """Whether this fit goes on."""
         run, state, recipe = self._run, self._run.state, self._run.recipe
-        module.end_step()
-        state.step += 1
-        state.position += module.settings.plan.global_batch_size
-        taken = _Taken(state.step, Readout(module.parallelism.gradient_norm()), module.step_losses, self._keys)
-        self._keys = []
-
+        taken, (earlier, self._unchecked) = self._count(module), (self._unchecked, None)
         minutes = recipe.checkpoint.minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        flags = run.cluster.sum(run.watchdog.signalled, overdue, run.writer.failed, len(self._skips))
-        signalled, overdue, save_failed, any_skips = map(bool, flags)
+        # A step's figures are read one step late, when the device has long had them, unless they are needed now.
+        *flags, skips, earlier_loss = run.cluster.sum(
+            run.watchdog.signalled, overdue, run.writer.failed, len(self._skips), earlier.own_loss() if earlier else 0
+        )
+        signalled, overdue, save_failed = map(bool, flags)
         if save_failed:
             run.writer.wait()
-        run.recent_skips.add(int(flags[-1]), module.settings.plan.global_batch_size)
-        too_many_skips = run.recent_skips.exceed(recipe.trainer.max_skip_rate) and state.step < state.total_steps
-        if any_skips:
-            skips = [skip for some in run.cluster.gather(self._skips) for skip in some]
-            state.skipped_records += len(skips)
-            run.reporter.skipped_records(state.step, skips)
-            self._skips = []
+        too_many_skips = self._count_skips(int(skips), module.settings.plan.global_batch_size)
+        if earlier and self._has_diverged(earlier, earlier_loss, ends_stage=False):
+            return False
+
+        ends_stage = state.step == module.settings.steps.stop
 
         def due(every: int | None) -> bool:
-            return state.step == module.settings.steps.stop or (every is not None and state.step % every == 0)
+            return ends_stage or (every is not None and state.step % every == 0)
 
         logs = due(recipe.trainer.log_every)
         validates = run.validation is not None and due(recipe.trainer.validate_every)
-        saves = signalled or overdue or too_many_skips
-        saves = saves or due(recipe.checkpoint.every) or due(recipe.checkpoint.keep_every)
-        # A step's norm is read one step late, when the device has long had it, unless it is needed now.
-        waiting = [] if logs or validates or saves else [taken]
-        for earlier in self._unchecked if waiting else [*self._unchecked, taken]:
-            self._check_finite(earlier)
-        self._unchecked = waiting
+        skips_ahead = any(rollback["skip_after"] == state.step for rollback in state.rollbacks)
+        must_save = signalled or too_many_skips or skips_ahead or due(recipe.checkpoint.keep_every)
+        saves = must_save or overdue or self._owes_save or due(recipe.checkpoint.every)
+        if not (logs or validates or saves):
+            self._unchecked = taken
+        elif self._has_diverged(taken, run.cluster.sum(taken.own_loss())[0], ends_stage):
+            return False
 
         run.reporter.advance(state.step)
         if logs:
             self._log(module, taken)
+        if (saves or validates) and not must_save and run.cluster.sum(run.writer.is_held_up())[0]:
+            self._owes_save, saves, validates = saves, False, False  # Training goes on while the last save waits.
+        # The loader starts again at the new position, from the checkpoint.
+        reloads = skips_ahead and state.skip_records()
         # A signalled job has only its grace period, and the checkpoint comes first.
         scores = self._validate(module) if validates and not signalled else {}
         if saves or (scores and recipe.checkpoint.keep_best):
@@ -145,13 +132,39 @@ class Supervisor(Callback):
                 f"{run.recent_skips} were bad, which is over trainer.max_skip_rate {recipe.trainer.max_skip_rate:g}. "
                 f"The run stops and saves at step {state.step}. See skipped.jsonl, then mend the data or raise the rate"
             )
+        return not (run.stopped or reloads)
 
-    def _check_finite(self, taken: _Taken) -> None:
+    def _count(self, module: PretrainingModule) -> _Taken:
+        state, keys, self._keys = self._run.state, self._keys, []
+        module.end_step()
+        state.step += 1
+        state.position += module.settings.plan.global_batch_size
+        kind = f"{self._stage}/{'+'.join(module.weights)}/{module.network.loss_phase}"
+        figures = Readout(module.parallelism.gradient_norm()), Readout(module.step_losses)
+        return _Taken(state.step, state.position, kind, module.weights, *figures, keys)
+
+    def _count_skips(self, count: int, batch_size: int) -> bool:
+        """Whether there have been too many."""
+        run, state = self._run, self._run.state
+        run.recent_skips.add(count, batch_size)
+        if count:
+            skips = [skip for some in run.cluster.gather(self._skips) for skip in some]
+            state.skipped_records += len(skips)
+            run.reporter.skipped_records(state.step, skips)
+            self._skips = []
+        return run.recent_skips.exceed(run.recipe.trainer.max_skip_rate) and state.step < state.total_steps
+
+    def _has_diverged(self, taken: _Taken, loss: float, ends_stage: bool) -> bool:
+        run, norm = self._run, taken.gradient_norm.item()
+        if not math.isfinite(norm):
+            self._report_skipped(taken)
+        if reason := self._health.judge(taken.step, taken.kind, loss, norm, ends_stage):
+            run.divergence = Divergence(reason, taken.step, taken.position)
+        return reason is not None
+
+    def _report_skipped(self, taken: _Taken) -> None:
         run = self._run
-        if math.isfinite(taken.gradient_norm.item()):
-            run.state.bad_steps = 0
-            return
-        ranks = run.cluster.gather((bool(taken.own_losses.isfinite().all()), taken.keys))
+        ranks = run.cluster.gather((math.isfinite(taken.own_loss()), taken.keys))
         culprits = [rank for rank, (finite, _) in enumerate(ranks) if not finite]
         reason = (
             f"the loss is not finite on rank {', '.join(map(str, culprits))}"
@@ -161,12 +174,7 @@ class Supervisor(Callback):
         run.reporter.skipped_step(
             taken.step, reason, [key for r in culprits or range(len(ranks)) for key in ranks[r][1]]
         )
-        run.state.bad_steps += 1
-        if run.state.bad_steps >= run.recipe.trainer.max_bad_steps:
-            raise TrainingError(
-                f"{run.state.bad_steps} steps in a row were not finite, up to step {taken.step}; none of them changed "
-                "the weights. Look at their keys in skipped.jsonl, or continue with a lower learning rate"
-            )
+        run.state.skipped_steps += 1
 
     def _log(self, module: PretrainingModule, taken: _Taken) -> None:
         run = self._run
@@ -178,6 +186,7 @@ class Supervisor(Callback):
             "gradient_norm": taken.gradient_norm.item(),
             "records": run.state.position,
             "skipped_records": run.state.skipped_records,
+            "skipped_steps": run.state.skipped_steps,
             **self._meter.read(),
         }
         run.reporter.training(run.state, self._stage, metrics)
@@ -223,4 +232,4 @@ class Supervisor(Callback):
             fields,
             run.tokenizer.definition,
         )
-        self._saved_at = time.monotonic()
+        self._saved_at, self._owes_save = time.monotonic(), False

@@ -1,50 +1,167 @@
-"""Signals that ask for a checkpoint and a stop, and a timer that ends a stuck rank."""
+"""A thread that ends a stuck rank and says where it was stuck. Nothing here imports torch.
+
+It counts its own ticks and not the clock, so the time for which a job is suspended counts for nothing.
+"""
 
 from __future__ import annotations
 
 import faulthandler
+import os
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import Literal, NoReturn
 
-_STANDARD_ERROR = 2
+from datamodules.redaction import without_secrets
+from pipeline.training import sentinel
+from pipeline.training.signals import (
+    STANDARD_ERROR,
+    STOPPED_STATUS,
+    noting_signals,
+    release_closed_streams,
+    stop_signals,
+)
+
+TIMED_OUT_STATUS = 1
+STALL_SECONDS = 300.0
+_TICK_SECONDS = 0.25
+_BUSY_SHARE = 0.03
+"""Of a core. The idle threads of gloo, NCCL and W&B take far less."""
+_SIGNALLED_SECONDS = 10.0
+_WAIT_FOR_RANKS_SECONDS = 7200.0
+"""Outside training, one may have long work that the others have not. Its own watchdog ends it if it is stuck."""
+_NATIVE_CALL_SECONDS = 300.0
+_LAST_WORDS_SECONDS = 10.0
+
+Trouble = Literal["stall", "stopped", "failed"]
 
 
-@dataclass
 class Watchdog:
-    timeout_seconds: float
-    signalled: bool = False
+    def __init__(self, timeout_seconds: float) -> None:
+        self.timeout_seconds = timeout_seconds
+        self.signalled = False
+        """The ranks compare this between steps, so all save at the same one."""
+        self.report: Callable[[Trouble, str], None] = lambda trouble, message: None
+        self._limit, self._stall_after, self._is_pacing, self._idle = timeout_seconds, float("inf"), False, 0.0
 
     def feed(self, at_least: float = 0) -> None:
-        """Restart the timer. When it runs out, every thread's stack is printed and the process exits with 1.
+        """Expect the next call within the timeout, or within `at_least` seconds if that is longer."""
+        self._idle, self._is_pacing = 0.0, True
+        self._limit = max(self.timeout_seconds, at_least)
+        self._stall_after = float("inf") if at_least else min(STALL_SECONDS, self._limit / 2)
 
-        The timer is a native thread, so it fires even if the stuck code holds the interpreter's lock.
-        """
-        faulthandler.dump_traceback_later(max(self.timeout_seconds, at_least), exit=True, file=_STANDARD_ERROR)
-
-    def rest(self) -> None:
-        faulthandler.cancel_dump_traceback_later()
+    def allow_long_work(self) -> None:
+        """As at start-up: work may take any time, and only a process that does nothing is stuck."""
+        self._idle, self._is_pacing, self._limit, self._stall_after = 0.0, False, self.timeout_seconds, float("inf")
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """The handler only sets a flag. The ranks compare flags between steps, so all save at the same one."""
-
-        def note(number: int, frame: object) -> None:
-            self.signalled = True
-            if number == signal.SIGINT:
-                signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C does not wait.
-
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT) if on_main_thread else ()
-        previous = {number: signal.signal(number, note) for number in numbers}
-        # A launcher may hold these back until now, so that one sent during start-up is not fatal.
-        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-        try:
+    def watching(self, take_signals: bool = True) -> Iterator[None]:
+        """Without `take_signals`, those that the caller holds back stay pending."""
+        done = threading.Event()
+        ticking = threading.Thread(target=self._tick, args=(threading.get_ident(), done), name="watchdog", daemon=True)
+        self.allow_long_work()
+        with ExitStack() as stack:
+            if take_signals:
+                stack.enter_context(noting_signals(self._note_signal))
+            stack.callback(release_closed_streams)
+            faulthandler.register(sentinel.DUMP_SIGNAL, STANDARD_ERROR)
+            stack.callback(faulthandler.unregister, sentinel.DUMP_SIGNAL)
+            ticking.start()
+            stack.callback(ticking.join)
+            stack.callback(done.set)
             yield
+
+    def _note_signal(self) -> None:
+        self.signalled = True
+
+    def _tick(self, watched: int, done: threading.Event) -> None:
+        # Blocked here, a signal shows as pending even if the main thread is in a read that nothing interrupts.
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers := stop_signals())
+        with _sentinel() as show_life:
+            last, used = time.monotonic(), _others_cpu_seconds()
+            while not done.wait(_TICK_SECONDS):
+                show_life(self._limit if self._is_pacing else max(self._limit, _NATIVE_CALL_SECONDS))
+                if STANDARD_ERROR in release_closed_streams():
+                    self.signalled = True
+                passed, last = min(time.monotonic() - last, 2 * _TICK_SECONDS), time.monotonic()
+                work, used = _others_cpu_seconds() - used, _others_cpu_seconds()
+                self._idle = 0.0 if not self._is_pacing and work > _BUSY_SHARE * passed else self._idle + passed
+                self._judge(watched, self.signalled or bool(signal.sigpending() & numbers))
+
+    def _judge(self, watched: int, signalled: bool) -> None:
+        idle, limit = self._idle, self._limit
+        if idle > self._stall_after:
+            self._stall_after = float("inf")
+            self._tell("stall", f"no step has ended for {idle:.0f} seconds, {_doing(watched)}", wait=0)
+        if not self._is_pacing and idle > min(limit, _SIGNALLED_SECONDS):
+            if _is_with_other_ranks(watched):
+                limit = max(limit, _WAIT_FOR_RANKS_SECONDS)
+            elif signalled:
+                self._end("stopped", f"stopped by a signal {_doing(watched)}", STOPPED_STATUS)
+        if idle > limit:
+            message = f"timed out after {limit:g} seconds without progress, {_doing(watched)}"
+            with suppress(OSError):
+                os.write(STANDARD_ERROR, f"Timeout ({timedelta(seconds=round(limit))})!\n".encode())
+            faulthandler.dump_traceback(STANDARD_ERROR)
+            self._end("failed", f"{message} (trainer.timeout_seconds)", TIMED_OUT_STATUS)
+
+    def _end(self, trouble: Trouble, message: str, status: int) -> NoReturn:
+        with suppress(OSError):
+            os.write(STANDARD_ERROR, f"vidlang: {message}\n".encode(errors="replace"))
+        self._tell(trouble, message, wait=_LAST_WORDS_SECONDS)
+        os._exit(status)
+
+    def _tell(self, trouble: Trouble, message: str, wait: float) -> None:
+        """From another thread, because the run folder may be what hangs."""
+        (telling := threading.Thread(target=self.report, args=(trouble, message), daemon=True)).start()
+        telling.join(wait)
+
+
+@contextmanager
+def _sentinel() -> Iterator[Callable[[float], None]]:
+    command = [sys.executable, "-I", "-S", sentinel.__file__, str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as process:
+        pipe = process.stdin
+        assert pipe is not None
+        os.set_blocking(pipe.fileno(), False)
+
+        def show_life(limit: float) -> None:
+            with suppress(OSError):
+                pipe.write(f"{limit}\n".encode())
+
+        try:
+            yield show_life
         finally:
-            self.rest()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            process.kill()
+
+
+def _others_cpu_seconds() -> float:
+    return time.process_time() - time.thread_time()
+
+
+def _is_with_other_ranks(thread: int) -> bool:
+    return sys._current_frames()[thread].f_globals.get("__name__", "").startswith("torch.distributed.")
+
+
+def _doing(thread: int) -> str:
+    """Names the file that the thread, or else another, is waiting for. Its innermost calls hold that path."""
+    if _is_with_other_ranks(thread):
+        return "while waiting for other ranks"
+    frames = sys._current_frames()
+    stacks = [list(traceback.walk_stack(frame)) for frame in (frames.pop(thread), *frames.values())]
+    if any(frame.f_globals.get("__name__") == "torch.utils.data.dataloader" for frame, _ in stacks[0][:8]):
+        return "while waiting for the loader"
+    for stack in stacks:
+        for frame, _ in stack[:5]:
+            for name in ("location", "path", "self"):
+                value = frame.f_locals.get(name)
+                if isinstance(value, os.PathLike) or (name != "self" and isinstance(value, str)):
+                    return f"while waiting for {without_secrets(os.fspath(value))}"
+    frame, line = stacks[0][0]
+    return f"in {frame.f_code.co_name} ({frame.f_code.co_filename}, line {line})"

@@ -101,12 +101,18 @@ class HERO(Network):
                 losses.embeddings["hinge"] = queries, _take(states, matching.frame_rows), matching.has_queries.float()
         return losses
 
+    @property
+    def loss_phase(self) -> int:
+        """1 once hard negatives count for more."""
+        first = self.config.hard_negatives_from_step
+        return int(first is not None and self.step >= first)
+
     def contrast(self, objective: str, *embeddings: Tensor) -> Tensor:
         if objective != "hinge":
             return super().contrast(objective, *embeddings)
         config, (queries, frames, has_queries) = self.config, embeddings
         hard = None
-        if config.hard_negatives_from_step is not None and self.step >= config.hard_negatives_from_step:
+        if self.loss_phase:
             hard = HardNegatives(config.hard_negatives, config.hard_negative_weight, config.easy_negative_weight)
         scores = best_frame_cosine(queries.flatten(1, 2), frames).unflatten(1, queries.shape[1:3])
         other_videos, other_queries = ranking_hinges(scores, has_queries > 0, config.margin, hard)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules.files import publish
-from pipeline.training.run_folder import METRICS_NAME
+from pipeline.training.run_folder import ID_NAME, METRICS_NAME
 from pipeline.training.tracking.journal import ROLLBACK_KEY, Journal
 from pipeline.training.tracking.sender import Sender
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vidlang")
 
-ID_NAME = "wandb_id"
 JOURNAL_NAME = "wandb/journal"
 _EXAMPLES = 50
 _TITLE_LENGTH, _TEXT_LENGTH = 63, 4096

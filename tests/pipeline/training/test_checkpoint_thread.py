@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,17 +10,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from pipeline.config.sections import CheckpointConfig
-from pipeline.training.checkpoint_store import CheckpointStore
+from pipeline.training.checkpoint_store import CheckpointStore, Claim
 from pipeline.training.checkpoint_writer import CheckpointWriter
 from pipeline.training.cluster import Cluster
+from pipeline.training.retention import Keeper
 from tests import cuda_lane
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(cuda_lane.unavailable()), reason=str(cuda_lane.unavailable()))]
 
 FIELDS = {
-    "loop": {"stage_steps": {}, "step": 1},
+    "loop": {"stage_steps": {}, "step": 1, "bad_steps": 0},
     "validation": {},
-    "run": {"recipe": {"checkpoint": {"keep_every": None}}},
+    "run": {"id": "run", "recipe": {"checkpoint": {"keep_every": None}}},
 }
 
 
@@ -28,7 +30,7 @@ def save(location, capturing):
     whole = torch.ones(6, 4, device=cluster.device)
     sharded = distribute_tensor(whole, init_device_mesh("cuda", (cluster.world_size,)), [Shard(0)], src_data_rank=None)
     snapshot = {f"weights/whole{cluster.rank}": whole.cpu(), "weights/sharded": sharded.to("cpu", copy=True)}
-    writer = CheckpointWriter(store, CheckpointConfig(), cluster, lambda *_: None)
+    writer = CheckpointWriter(store, Keeper(store, CheckpointConfig(), Claim("run", "folder")), cluster, Mock())
     with torch.cuda.graph(torch.cuda.CUDAGraph()) if capturing else nullcontext():
         whole.add_(1)
         before = cuda_lane.counts()

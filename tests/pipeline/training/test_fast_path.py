@@ -208,16 +208,18 @@ def test_a_stage_that_began_without_a_trial_goes_on_without_one(features, tmp_pa
     assert not timing[1] and len(curve(tmp_path)) == 4
 
 
-def test_stored_choices_open_and_a_newer_version_is_refused(features, tmp_path, timing):
-    stored = Path(__file__).parents[2] / "compatibility/choices-version-1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_choices_open_and_altered_or_newer_ones_are_refused(features, tmp_path, timing, version):
+    stored = Path(__file__).parents[2] / f"compatibility/choices-version-{version}.json"
     shutil.copy(stored, file := tmp_path / "choices.json")
     timing[0][False] = 1
     train_toy(features, tmp_path, {"trainer.steps": 3, "stages.joint.steps": 0})
     before, after = (list(json.loads(one.read_text())["choices"].items()) for one in (stored, file))
     assert after[:-1] == before
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
-        train_toy(features, tmp_path, {"trainer.steps": 4, "stages.joint.steps": 0}, extend=True)
+    for change, message in (({"choices": {}}, "choices.json has changed"), ({"version": 3}, "format version 3")):
+        file.write_text(json.dumps(json.loads(file.read_text()) | change))
+        with pytest.raises(UserError, match=message):
+            train_toy(features, tmp_path, {"trainer.steps": 4, "stages.joint.steps": 0}, extend=True)
 
 
 @pytest.mark.slow

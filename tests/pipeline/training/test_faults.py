@@ -45,7 +45,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_makes_all_skip_the_step(features,
 
 @pytest.mark.slow
 def test_bad_steps_in_a_row_stop_every_rank(features, tmp_path):
-    settings = {"trainer.max_bad_steps": 3, "trainer.log_every": 100}
+    settings = {"trainer.max_bad_steps": 3, "trainer.log_every": 100, "trainer.max_rollbacks": 0}
     case = Case(features, tmp_path / "run", settings, [Poison((2, 3, 5, 6, 7, 8), rank=1)])
     launch(2, Failing(case, TrainingError, tmp_path / "error"))
     assert all(

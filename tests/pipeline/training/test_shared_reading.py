@@ -23,8 +23,9 @@ from datamodules.errors import StorageError
 from datamodules.shards import storage
 from pipeline.exporting import find_spec
 from pipeline.training import spread_files
+from pipeline.training.checkpoint import Checkpoint, LoadedCheckpoint
 from pipeline.training.checkpoint_format import WEIGHTS, read_tensors
-from pipeline.training.checkpoint_store import Checkpoint, LoadedCheckpoint
+from pipeline.training.checkpoint_state import state_text
 from pipeline.training.cluster import Cluster
 from pipeline.training.optimizer import MOMENTS
 from tests.pipeline.training.test_checkpoints import flip_a_byte
@@ -234,7 +235,7 @@ def test_a_runs_description_comes_from_its_newest_whole_checkpoint(tmp_path, unb
     state = folder_of(run, 20) / "state.json"
     fields = json.loads(state.read_text())
     fields["model"]["model"]["width"] = 32
-    state.write_text(json.dumps(fields))
+    state.write_text(state_text(fields))
     assert find_spec(run).model.width == 32
     flip_a_byte(folder_of(run, 20) / "__0_0.distcp")
     assert find_spec(run).model.width == 16
