@@ -136,8 +136,8 @@ def test_features_that_go_away_are_retried(tmp_path, monkeypatch, one_file):
     run = partial(prepare_features, table, paths=mount / "all.npz" if one_file else mount, shard_records=2, workers=1)
     expected = run(tmp_path / "unbroken")
     once_after(monkeypatch, job.ShardJob, "_claim", partial(drop, mount))
-    with pytest.raises(VidlangError):
-        run(tmp_path / "out")
+    with pytest.raises(StorageError, match="the features of v0"):
+        run(tmp_path / "out", world_size=2)
     restore(mount)
     assert run(tmp_path / "out") == expected and contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
