@@ -4,9 +4,6 @@ import sys
 from collections.abc import Generator, Iterable
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
-
 T = TypeVar("T")
 
 
@@ -14,6 +11,9 @@ def with_progress(
     items: Iterable[T], description: str, total: int | None, transient: bool = False
 ) -> Generator[T, None, None]:
     """A transient bar leaves nothing behind, on a terminal or in a log."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(
         *columns,

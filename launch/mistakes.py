@@ -3,6 +3,7 @@
 The commands make all these checks again, so one that cannot be made here is simply left out.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -23,10 +24,12 @@ def refuse_mistakes(command: str, options: Any) -> None:
         return
     # NumPy starts threads, which keep this mask. One that took a signal meant for the trainer would end the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    gc.disable()  # Imports leave little garbage, and looking for it takes time.
     try:
         from launch.early_checks import CHECKS
         from pipeline.doctor.children import within
     finally:
+        gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if command not in CHECKS:
         return
