@@ -20,7 +20,9 @@ from tests.support import cli
 # Each command runs in a fork of one interpreter that has not imported torch. Its body only says that it was reached.
 WITHOUT_TORCH = """
 import io, json, os, sys
-import launch.cli, launch.commands, launch.early_checks
+import datamodules.preparing, launch.cli, launch.early_checks, pipeline.doctor.children
+launch.cli.build_parser = lambda built=launch.cli.build_parser(): built
+launch.mistakes._SECONDS = 300
 for name in launch.early_checks.CHECKS:
     setattr(launch.commands, f"run_{name}", lambda options: 0)
 for line in sys.stdin.read().splitlines():
