@@ -93,11 +93,11 @@ def vidlang(*arguments, **options):
     return done.stdout
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
     return found
 
 

@@ -28,8 +28,8 @@ from pipeline.training.run import Run
 from pipeline.training.run_folder import RunFolder
 from pipeline.training.stage import fit_stage
 from pipeline.training.tracing import Tracer
-from pipeline.training.tracking import Tracker
-from pipeline.training.watchdog import Trouble, Watchdog
+from pipeline.training.tracking import JOURNAL_NAME, Tracker
+from pipeline.training.watchdog import WITH_OTHER_RANKS, Trouble, Watchdog
 
 log = logging.getLogger("vidlang")
 
@@ -159,6 +159,10 @@ class Course:
         run.keeper.take_over()
         run.keeper.go_on_from(run.state.step, "is damaged")
         run.keeper.prune(run.state)
+        if (self._folder.path / JOURNAL_NAME).exists():  # W&B may have been out of reach when the run ended.
+            run.watchdog.feed(_TRACKER_SECONDS)
+            self._tracker.open(self._folder.path, run.identity["id"], run.recipe.to_dict())
+            self._tracker.close(failed=False)
         return True
 
     def _open(self) -> None:
@@ -192,12 +196,15 @@ class Course:
             self._tracker.alert("Restarted", f"The job started again {message}")
 
     def _report_trouble(self, trouble: Trouble, message: str) -> None:
+        """From a thread of the watchdog's. Unless it is a stall, the process ends afterwards."""
         run = self._run
-        if run.cluster.rank == 0:
-            if trouble == "stall":
-                log.warning(message)
-            run.reporter.event(trouble, message, alert="Stalled" if trouble == "stall" else "Timed out")
-        elif trouble != "stall" and "other ranks" not in message:
+        if trouble == "stall":
+            log.warning(message)
+            run.reporter.event("stall", message, alert="Stalled")
+        elif run.cluster.rank == 0:
+            run.reporter.event(trouble, message, alert="Timed out" if trouble == "failed" else None)
+            self._tracker.close(failed=True, preempted=True)
+        elif WITH_OTHER_RANKS not in message:
             self._note_from_this_rank(message)
 
     def _report_failure(self, error: BaseException) -> None:

@@ -30,6 +30,7 @@ from pipeline.training.signals import (
 
 TIMED_OUT_STATUS = 1
 STALL_SECONDS = 300.0
+WITH_OTHER_RANKS = "while waiting for other ranks"
 _TICK_SECONDS = 0.25
 _BUSY_SHARE = 0.03
 """Of a core. The idle threads of gloo, NCCL and W&B take far less."""
@@ -152,7 +153,7 @@ def _is_with_other_ranks(thread: int) -> bool:
 def _doing(thread: int) -> str:
     """Names the file that the thread, or else another, is waiting for. Its innermost calls hold that path."""
     if _is_with_other_ranks(thread):
-        return "while waiting for other ranks"
+        return WITH_OTHER_RANKS
     frames = sys._current_frames()
     stacks = [list(traceback.walk_stack(frame)) for frame in (frames.pop(thread), *frames.values())]
     if any(frame.f_globals.get("__name__") == "torch.utils.data.dataloader" for frame, _ in stacks[0][:8]):

@@ -56,7 +56,7 @@ class Soak:
         self.wait_until(lambda: len(events(self.run, "started")) > starts)
 
     def wait_until(self, condition):
-        wait_for(lambda: condition() or self.job.poll() is not None, 300)
+        wait_for(lambda: condition() or self.job.poll() is not None, 300, pause=0.2)
         assert self.job.poll() is None, self.log.read_text()[-3000:]
 
     def train_for(self, steps):
@@ -162,6 +162,7 @@ def test_soak(features, tmp_path, s3, name):
     assert [entry.step for entry in store.survey()] == store.steps() and len(store.steps()) == KEEP
 
     assert sorted(set(tracked.curve)) == [(row["step"], row["loss"]) for row in curve(run)]
+    print(f"{len(tracked.curve) - STEPS} rows arrived twice; {len(events(run, 'started'))} jobs")
     steps = [row["_step"] for row in tracked.history]
     assert steps == sorted(set(steps)) and tracked.state == "finished"
     assert any(alert["title"] == "Restarted" for alert in tracked.alerts)

@@ -6,14 +6,17 @@ Run it for a new format version, into a new folder. An old folder is never writt
 import json
 import os
 import shutil
+import socket
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import datamodules
 import pipeline
 from launch.demo_clips import shuffled_scenes, write_clips
 from pipeline.models.registry import ARCHITECTURES
+from pipeline.training.checkpoint_store import CheckpointStore
 from tests.every_model import SHORT, forget_steps_after
 from tests.support import curve
 
@@ -32,7 +35,7 @@ def scores_of(model):
 
 
 def main(folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     os.chdir(folder)
     with tempfile.TemporaryDirectory() as scratch:
         table = write_clips(Path(scratch), shuffled_scenes(0)[:6], seed=0)
@@ -48,8 +51,10 @@ def main(folder):
     forget_steps_after(Path("run"), 4)
     shutil.rmtree("run/checkpoints/step-00000002", ignore_errors=True)
     Path("run/.lock").unlink()
-    config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+    for file in (Path("run/config.yaml"), Path("run/events.jsonl")):
+        file.write_text(file.read_text().replace(f"{Path.cwd()}/", "").replace(f'"{socket.gethostname()}"', '"host"'))
+    store = CheckpointStore("run/checkpoints")
+    store.write_claim(replace(store.claim(), folder="run"))
     expected["features"] = [
         stored.features("colours").read(0, 1).tolist() for stored in datamodules.ShardSet("features")
     ]

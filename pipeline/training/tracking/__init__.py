@@ -3,6 +3,6 @@
 Training only appends to a journal. A thread sends the journal on, from wherever the server's copy of the run ends.
 """
 
-from pipeline.training.tracking.tracker import ID_NAME, Tracker
+from pipeline.training.tracking.tracker import JOURNAL_NAME, Tracker
 
-__all__ = ["ID_NAME", "Tracker"]
+__all__ = ["JOURNAL_NAME", "Tracker"]
