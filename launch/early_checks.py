@@ -27,7 +27,7 @@ from pipeline import naming
 from pipeline.config.parsing import require_known
 from pipeline.config.recipe import Recipe, check_own_keys, parse_recipe
 from pipeline.models.registry import ARCHITECTURES, find_sections
-from pipeline.training.run_folder import CONFIG_NAME, RunFolder, checkpoint_location
+from pipeline.training.run_folder import CONFIG_NAME, RunFolder, checkpoint_location, require_on_disk
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
@@ -35,6 +35,7 @@ _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 def _train(options: Any) -> None:
     if not options.show_recipe:
         require_paths(options)
+        require_on_disk(options.out)
     out = Path(options.out).expanduser().resolve() if options.out and not storage.is_remote(options.out) else None
     has_begun = bool(out and (out / CONFIG_NAME).exists())
     recipe = _recipe(options.recipe, overrides_of(options), options.init, init_may_be_gone=has_begun)

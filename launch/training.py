@@ -61,7 +61,7 @@ def watching_start_up(options: Any) -> AbstractContextManager[None]:
     seconds = _START_UP_SECONDS
     with suppress(KeyError, ValueError):
         seconds = max(1, float(options.overrides["trainer.timeout_seconds"]))
-    return Watchdog(seconds).watching(take_signals=False)
+    return Watchdog(seconds, slurm_task.note_failure).watching(take_signals=False)
 
 
 def require_paths(options: Any) -> None:
@@ -110,7 +110,7 @@ def _run_rank(job: Job, under_srun: bool, restarts: int) -> int:
     import torch.distributed as dist
 
     for attempt in itertools.count(1):
-        watchdog = Watchdog(job.recipe.trainer.timeout_seconds)
+        watchdog = Watchdog(job.recipe.trainer.timeout_seconds, slurm_task.note_failure)
         try:
             result = job.run(watchdog=watchdog)
             break

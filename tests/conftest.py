@@ -18,6 +18,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Run inside a Slurm job, the tests must not take it for theirs and requeue it.
 for variable in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[variable]
+# Under nohup, jobs would inherit an ignored SIGHUP. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

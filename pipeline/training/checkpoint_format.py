@@ -92,8 +92,8 @@ def write_tensors(location: str, tensors: dict[str, Tensor], group: Any) -> None
     # that is GPU 0, where every rank would make a context, and the wait would spoil a graph that is being captured.
     writer = writer_class(location, per_thread_copy_ahead=0)
     if storage.is_remote(location):
-        writer.fs = _RemoteFiles()
-        writer.fs.init_path(location)
+        (files := _RemoteFiles()).init_path(location)
+        vars(writer)["fs"] = files
     try:
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
     except CheckpointException as failure:

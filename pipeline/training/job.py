@@ -34,7 +34,7 @@ from pipeline.training.continuing import changes_since, continued_state, require
 from pipeline.training.course import Course, TrainResult
 from pipeline.training.optimizer import check_scales
 from pipeline.training.preflight import Preflight
-from pipeline.training.run_folder import CONFIG_NAME, RunFolder
+from pipeline.training.run_folder import CONFIG_NAME, RunFolder, require_on_disk
 from pipeline.training.stage import quiet_lightning, training_precision
 from pipeline.training.starting import adopted_model, initialised_model, new_model, recipe_for, resized_model
 from pipeline.training.state import LoopState
@@ -80,8 +80,7 @@ class Job:
     start_over: bool = False
 
     def __post_init__(self) -> None:
-        if storage.is_remote(os.fspath(self.out)):
-            raise UserError("--out must be a folder on disk; keep checkpoints at a URL with --checkpoint.folder URL")
+        require_on_disk(self.out)
 
     @property
     def folder(self) -> RunFolder:
@@ -129,9 +128,8 @@ class Job:
             outlast_suspension()
             watchdog.allow_long_work()
             cluster.on_every_rank(lambda: self._check_cluster(cluster.world_size))
-            # Rank 0 goes first, so that tars without an index are scanned once and not by every rank.
-            opened = cluster.on_every_rank(lambda: self._open_shards(verify=True) if cluster.rank == 0 else None)
-            shards, val_shards = cluster.on_every_rank(lambda: opened or self._open_shards(verify=False))
+            # The ranks share the work of indexing tars that have no index.
+            shards, val_shards = cluster.on_every_rank(lambda: self._open_shards(verify=cluster.rank == 0))
             require_one_run(cluster, self.recipe, shards)
             cluster.on_first_rank(lambda: stack.enter_context(folder.locked()))
             claim = cluster.on_first_rank(lambda: self._claim_to_run(shards))

@@ -43,6 +43,11 @@ def checkpoint_location(location: str) -> str:
     return inside if storage.exists(inside) else location
 
 
+def require_on_disk(out: str | os.PathLike[str]) -> None:
+    if storage.is_remote(os.fspath(out)):
+        raise UserError("--out must be a folder on disk; keep checkpoints at a URL with --checkpoint.folder URL")
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.journal = path, Journal(path)

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Literal, NoReturn
 
 from datamodules.redaction import without_secrets
@@ -44,8 +45,8 @@ Trouble = Literal["stall", "stopped", "failed"]
 
 
 class Watchdog:
-    def __init__(self, timeout_seconds: float) -> None:
-        self.timeout_seconds = timeout_seconds
+    def __init__(self, timeout_seconds: float, before_exit: Callable[[int], object] = lambda status: None) -> None:
+        self.timeout_seconds, self._before_exit = timeout_seconds, before_exit
         self.signalled = False
         """The ranks compare this between steps, so all save at the same one."""
         self.report: Callable[[Trouble, str], None] = lambda trouble, message: None
@@ -99,7 +100,8 @@ class Watchdog:
         idle, limit = self._idle, self._limit
         if idle > self._stall_after:
             self._stall_after = float("inf")
-            self._tell("stall", f"no step has ended for {idle:.0f} seconds, {_doing(watched)}", wait=0)
+            message = f"no step has ended for {idle:.0f} seconds, {_doing(watched)}"
+            _in_a_thread(partial(self.report, "stall", message), wait=0)
         if not self._is_pacing and idle > min(limit, _SIGNALLED_SECONDS):
             if _is_with_other_ranks(watched):
                 limit = max(limit, _WAIT_FOR_RANKS_SECONDS)
@@ -115,13 +117,15 @@ class Watchdog:
     def _end(self, trouble: Trouble, message: str, status: int) -> NoReturn:
         with suppress(OSError):
             os.write(STANDARD_ERROR, f"vidlang: {message}\n".encode(errors="replace"))
-        self._tell(trouble, message, wait=_LAST_WORDS_SECONDS)
+        _in_a_thread(partial(self._before_exit, status), wait=1)
+        _in_a_thread(partial(self.report, trouble, message), wait=_LAST_WORDS_SECONDS)
         os._exit(status)
 
-    def _tell(self, trouble: Trouble, message: str, wait: float) -> None:
-        """From another thread, because the run folder may be what hangs."""
-        (telling := threading.Thread(target=self.report, args=(trouble, message), daemon=True)).start()
-        telling.join(wait)
+
+def _in_a_thread(function: Callable[[], object], wait: float) -> None:
+    """Because the run folder may be what hangs."""
+    (thread := threading.Thread(target=function, daemon=True)).start()
+    thread.join(wait)
 
 
 @contextmanager
