@@ -7,6 +7,7 @@ import math
 import secrets
 import shlex
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
+from datamodules.redaction import without_secrets
 from pipeline.training.tracking.artifacts import LINKS_NAME, CheckpointUploads
 from pipeline.training.tracking.journal import STEP_KEY, Journal
 
@@ -200,6 +202,8 @@ class Sender:
         import wandb
 
         notes = self.journal.notes
+        # The client records the command line with the host's description.
+        private: dict[str, Any] = {"x_disable_meta": True} if any(without_secrets(a) != a for a in sys.argv) else {}
         run = self._run = wandb.init(
             id=notes["id"],
             project=notes["project"],
@@ -215,6 +219,7 @@ class Sender:
                 init_timeout=_INIT_SECONDS,
                 finish_timeout=_FINISH_SECONDS if mode == "online" else 0,
                 finish_timeout_raises=True,
+                **private,
             ),
             **self._options,
         )

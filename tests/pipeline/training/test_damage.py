@@ -87,6 +87,7 @@ def lost(before, after, replaceable):
         for name, content in before.items()
         if content not in after.values()
         and name not in replaceable
+        and not after.get(name, b"").startswith(content)
         and not (name.endswith(".jsonl") and set(content.split(b"\n")) <= kept_lines)
     ]
 
@@ -124,6 +125,5 @@ def test_a_damaged_run_continues_exactly_or_names_the_file(world, tmp_path, capf
     for seed in seeds:
         outcomes[survives(world, seed, run := tmp_path / str(seed), capfd)] += 1
         shutil.rmtree(run)
-    with capfd.disabled():
-        print(sorted(outcomes.items())) if len(seeds) > 100 else None
+    print(sorted(outcomes.items()))
     assert sum(count for (_, outcome), count in outcomes.items() if outcome == "continued") > len(seeds) / 2

@@ -456,3 +456,14 @@ def test_any_mix_of_kills_stops_outages_and_syncs_ends_in_one_whole_history(serv
     run = only_run(server)
     assert sorted(set(run.curve)) == curve(1, max(run.curve)[0]) and max(run.curve)[0] >= step + 5
     print(f"{len(run.curve) - len(set(run.curve))} of {len(run.curve)} rows came twice")
+
+
+@pytest.mark.parametrize(("query", "is_recorded"), [("?sig=private", False), ("/private", True)])
+def test_a_signed_url_in_the_command_line_does_not_reach_the_server(server, folder, monkeypatch, query, is_recorded):
+    monkeypatch.delenv("WANDB_X_DISABLE_MACHINE_INFO")
+    monkeypatch.setattr(sys, "argv", ["vidlang", "train", f"--shards=http://127.0.0.1/a.tar{query}"])
+    tracker = Tracker(WandbConfig())
+    tracker.open(folder, "run1", {})
+    tracker.log(1, {"loss": 1.0})
+    tracker.close(failed=False)
+    assert ("private" in repr(only_run(server))) == is_recorded
