@@ -16,6 +16,7 @@ from typing import NoReturn, TypeVar
 
 from datamodules.errors import BadSample, StorageOutage, UserError, VidlangError
 from datamodules.heartbeat import giving_way, waiting_for_storage
+from datamodules.pending_reads import reading
 from datamodules.redaction import without_secrets
 from datamodules.shards.failures import Failure, describe, failure_of, lasting_error
 
@@ -103,7 +104,7 @@ def retrying(
     brief = min(BRIEF_SECONDS, outage_seconds())
     patience = _Announcing(f"{verb} {location}", None if patient else brief)
     refused_since: float | None = None
-    with waiting_for_storage():
+    with waiting_for_storage(), reading(without_secrets(location)):
         for number in count():
             try:
                 result = attempt(number)

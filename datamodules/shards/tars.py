@@ -11,6 +11,7 @@ from weakref import ref
 
 from datamodules.heartbeat import waiting_for_storage
 from datamodules.lazy import lazy
+from datamodules.pending_reads import reading
 from datamodules.shards import cache, storage
 from datamodules.shards.index import Checksums, Members
 
@@ -65,7 +66,7 @@ class _LocalFile:
 
     def try_to_read(self, offset: int, size: int) -> bytes:
         """Too few bytes if anything goes wrong."""
-        with waiting_for_storage():
+        with waiting_for_storage(), reading(self.location):
             try:
                 descriptor = self._descriptor or self._open()
                 return os.pread(descriptor.number, size, offset)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import re
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from pipeline.training.watchdog import WITH_OTHER_RANKS, Trouble, Watchdog
 
 log = logging.getLogger("vidlang")
 
+_LOST_CONTACT = r"Connection (closed|reset) by peer|gloo/transport/.*(Broken pipe|Socket (unexpectedly )?closed)"
 _TRACKER_SECONDS = 600
 """Opening and closing W&B have time limits of their own, which are shorter."""
 
@@ -208,11 +210,13 @@ class Course:
             self._note_from_this_rank(message)
 
     def _report_failure(self, error: BaseException) -> None:
-        is_ours = isinstance(error, VidlangError)
-        message = str(error) if is_ours else f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+        is_ours, text = isinstance(error, VidlangError), " ".join(str(error).split())
+        lost_contact = not is_ours and re.search(_LOST_CONTACT, text)
+        message = text if is_ours else f"{type(error).__name__}: {text[:500]}"
         if self._run.cluster.rank == 0:
+            message = "lost contact with another rank, which was killed or has failed" if lost_contact else message
             self._run.reporter.event("failed", message, alert="Failed", step=self._run.state.step)
-        elif not (isinstance(error, VidlangError) and error.on_every_rank):
+        elif not (lost_contact or getattr(error, "on_every_rank", False)):
             self._note_from_this_rank(message)
 
     def _note_from_this_rank(self, message: str) -> None:

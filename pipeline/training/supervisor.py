@@ -67,6 +67,7 @@ class Supervisor(Callback):
         assert isinstance(module, PretrainingModule)
         if not batch.index:
             module.choose_task()
+        self._run.watchdog.has_trained = True
         self._meter.pass_starts()
         self._keys += batch.keys
         self._skips += batch.skips

@@ -19,6 +19,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Literal, NoReturn
 
+from datamodules.pending_reads import files_being_read
 from datamodules.redaction import without_secrets
 from pipeline.training import sentinel
 from pipeline.training.signals import (
@@ -49,6 +50,9 @@ class Watchdog:
         self.timeout_seconds, self._before_exit = timeout_seconds, before_exit
         self.signalled = False
         """The ranks compare this between steps, so all save at the same one."""
+        self.has_trained = False
+        """Until it has, a signal need not wait for a read that blocks, as there is nothing to save."""
+        self._blocked = 0.0
         self.report: Callable[[Trouble, str], None] = lambda trouble, message: None
         self._limit, self._stall_after, self._is_pacing, self._idle = timeout_seconds, float("inf"), False, 0.0
 
@@ -93,7 +97,9 @@ class Watchdog:
                     self.signalled = True
                 passed, last = min(time.monotonic() - last, 2 * _TICK_SECONDS), time.monotonic()
                 work, used = _others_cpu_seconds() - used, _others_cpu_seconds()
-                self._idle = 0.0 if not self._is_pacing and work > _BUSY_SHARE * passed else self._idle + passed
+                is_busy = work > _BUSY_SHARE * passed
+                self._idle = 0.0 if is_busy and not self._is_pacing else self._idle + passed
+                self._blocked = 0.0 if is_busy or self.has_trained else self._blocked + passed
                 self._judge(watched, self.signalled or bool(signal.sigpending() & numbers))
 
     def _judge(self, watched: int, signalled: bool) -> None:
@@ -102,17 +108,20 @@ class Watchdog:
             self._stall_after = float("inf")
             message = f"no step has ended for {idle:.0f} seconds, {_doing(watched)}"
             _in_a_thread(partial(self.report, "stall", message), wait=0)
-        if not self._is_pacing and idle > min(limit, _SIGNALLED_SECONDS):
-            if _is_with_other_ranks(watched):
-                limit = max(limit, _WAIT_FOR_RANKS_SECONDS)
-            elif signalled:
-                self._end("stopped", f"stopped by a signal {_doing(watched)}", STOPPED_STATUS)
+        if signalled and self._blocked > _SIGNALLED_SECONDS and not self._waits_for_others(watched):
+            self._end("stopped", f"stopped by a signal {_doing(watched)}", STOPPED_STATUS)
+        if idle > limit and not self._is_pacing and _is_with_other_ranks(watched):
+            limit = max(limit, _WAIT_FOR_RANKS_SECONDS)
         if idle > limit:
             message = f"timed out after {limit:g} seconds without progress, {_doing(watched)}"
             with suppress(OSError):
                 os.write(STANDARD_ERROR, f"Timeout ({timedelta(seconds=round(limit))})!\n".encode())
             faulthandler.dump_traceback(STANDARD_ERROR)
             self._end("failed", f"{message} (trainer.timeout_seconds)", TIMED_OUT_STATUS)
+
+    def _waits_for_others(self, watched: int) -> bool:
+        """While workers make the first batch, or rank 0 prepares the run, this process is idle and not stuck."""
+        return (self._is_pacing or _is_with_other_ranks(watched)) and not files_being_read()
 
     def _end(self, trouble: Trouble, message: str, status: int) -> NoReturn:
         with suppress(OSError):
@@ -155,9 +164,11 @@ def _is_with_other_ranks(thread: int) -> bool:
 
 
 def _doing(thread: int) -> str:
-    """Names the file that the thread, or else another, is waiting for. Its innermost calls hold that path."""
+    """Names the file that is waited for. Outside the storage layer, a thread's innermost calls hold that path."""
     if _is_with_other_ranks(thread):
         return WITH_OTHER_RANKS
+    if files := files_being_read():
+        return f"while waiting for {', '.join(sorted(set(files)))}"
     frames = sys._current_frames()
     stacks = [list(traceback.walk_stack(frame)) for frame in (frames.pop(thread), *frames.values())]
     if any(frame.f_globals.get("__name__") == "torch.utils.data.dataloader" for frame, _ in stacks[0][:8]):

@@ -6,13 +6,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
+import pipeline
 from launch import exit_codes
 from launch.cli import main
 from launch.local import vidlang_command
@@ -81,7 +84,8 @@ def test_ranks_that_are_suspended_for_longer_than_a_collective_waits_go_on(featu
 
 class HoldTheInterpreter(AtStep):
     def act(self, module):
-        ctypes.PyDLL(None).system(b"exec sleep 60")
+        time.sleep(1)  # For the watchdog to pass on that the trials, with their longer limit, are over.
+        ctypes.PyDLL(None).system(b"exec sleep 30")
 
 
 @dataclass
@@ -116,6 +120,33 @@ def test_a_read_that_blocks_at_start_up_times_out_and_names_the_file(hung, tmp_p
     command = partial(run_command, "train", *toy_arguments(hung, tmp_path / "run", {"trainer.timeout_seconds": 2}))
     launch(1, Logged(tmp_path / "log"), command, expect=1)
     assert f"while waiting for {hung / 'manifest.json'}" in (tmp_path / "log").read_text().splitlines()[-1]
+
+
+@dataclass(eq=False)
+class HangTheIndexes(Callback):
+    """From here on they block whoever opens them. Only the loader's workers have yet to."""
+
+    shards: Path
+    number: int = 0
+
+    def on_fit_start(self, trainer, module):
+        for index in self.shards.glob("*.index.json"):
+            index.unlink()
+            os.mkfifo(index)
+        os.kill(os.getpid(), self.number)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "number", "status"), [(4, 0, 1), pytest.param(999, signal.SIGTERM, 75, marks=pytest.mark.acceptance)]
+)
+def test_a_read_that_blocks_in_a_loader_worker_is_named(features, tmp_path, unbroken, timeout, number, status):
+    shards, run = shutil.copytree(features, tmp_path / "shards"), shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints" / "step-00000020")
+    case = Case(
+        shards, run, {"trainer.timeout_seconds": timeout, "trainer.workers": 1}, [HangTheIndexes(shards, number)]
+    )
+    launch(1, Logged(tmp_path / "log"), case, expect=status)
+    assert f"while waiting for {shards}/shard-" in pipeline.status(run).reason
 
 
 @pytest.mark.acceptance
