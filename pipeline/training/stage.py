@@ -42,6 +42,8 @@ log = logging.getLogger("vidlang")
 
 _COMPILING_SECONDS = 1800
 """What a trial may take, however short a timeout suits the steps."""
+_WRAPPING_SECONDS = 300
+"""The same for a strategy's set-up."""
 _NEEDLESS_WARNINGS = (
     ".*module.s. in eval mode.*",  # A backbone always is.
     ".*GPU available but not used.*",
@@ -126,7 +128,7 @@ def fit_stage(
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     # It also broadcasts that handler's flag before every pass, and waits for the device to read it.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-    run.watchdog.feed()
+    run.watchdog.feed(_WRAPPING_SECONDS)
     # A rank has one device, and handing each backward pass to that device's thread costs the host milliseconds.
     with run.reporter.progress_bar(name, state), torch.autograd.set_multithreading_enabled(False):
         trainer.fit(module, datamodule=data)

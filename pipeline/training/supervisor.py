@@ -62,6 +62,7 @@ class Supervisor(Callback):
         self._meter = meter = Meter(run.cluster, peak_flops(run.cluster.device, precision))
         module.network.register_forward_hook(lambda *_: meter.forward_ends())
         self._saved_at, self._owes_save = time.monotonic(), False
+        run.watchdog.feed()
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: ForwardPass[Any], _: int) -> None:
         assert isinstance(module, PretrainingModule)
