@@ -46,21 +46,16 @@ def keep_freed_memory(device: torch.device) -> None:
 class Readout:
     """Numbers on their way to the host. Reading them waits for no work that was queued later, as a tensor's would."""
 
-    def __init__(self, numbers: torch.Tensor) -> None:
-        self._copy = numbers.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(numbers.device).record_event() if numbers.is_cuda else None
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        self._arrived = torch.cuda.current_stream(device).record_event() if device else None
 
-    def item(self) -> float:
-        return self._read().item()
-
-    def tolist(self) -> list[float]:
-        return self._read().tolist()
-
-    def _read(self) -> torch.Tensor:
+    def __getitem__(self, number: int) -> torch.Tensor:
         if self._arrived is not None:
             self._arrived.synchronize()
             self._arrived = None
-        return self._copy
+        return self._copies[number]
 
 
 @contextmanager

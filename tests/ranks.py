@@ -57,6 +57,10 @@ def launch(ranks, *cases, expect=0, grace_seconds=1):
     try:
         while (running := [p for p in processes if p.exitcode is None]) and not any(p.exitcode for p in processes):
             wait([process.sentinel for process in running])
+        # A killed rank's sockets close before it can be reaped, so a peer that lost contact may be seen to end first.
+        while expect and expect not in [p.exitcode for p in processes]:
+            if not wait([p.sentinel for p in processes if p.exitcode is None], 10):
+                break
         for process in running:
             process.join(grace_seconds)
         statuses = [process.exitcode for process in processes]

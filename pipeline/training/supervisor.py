@@ -33,9 +33,16 @@ class _Taken(NamedTuple):
     position: int
     kind: str
     weights: dict[str, float]
-    gradient_norm: Readout
-    own_losses: Readout
+    figures: Readout
     keys: list[str]
+
+    @property
+    def gradient_norm(self) -> Tensor:
+        return self.figures[0]
+
+    @property
+    def own_losses(self) -> Tensor:
+        return self.figures[1]
 
     def own_loss(self) -> float:
         """This rank's part of the step's loss."""
@@ -142,8 +149,8 @@ class Supervisor(Callback):
         state.step += 1
         state.position += module.settings.plan.global_batch_size
         kind = f"{self._stage}/{'+'.join(module.weights)}/{module.network.loss_phase}"
-        figures = Readout(module.parallelism.gradient_norm()), Readout(module.step_losses)
-        return _Taken(state.step, state.position, kind, module.weights, *figures, keys)
+        figures = Readout(module.parallelism.gradient_norm(), module.step_losses)
+        return _Taken(state.step, state.position, kind, module.weights, figures, keys)
 
     def _count_skips(self, count: int, batch_size: int) -> bool:
         """Whether there have been too many."""

@@ -105,7 +105,7 @@ def stopped_and_resumed(model, shards, out, overrides=None, inductor=False):
 
 
 def waited(step):
-    """One event may be waited for: that of the step before, whose gradient norm is then read."""
+    """One event may be waited for: that of the step before, whose loss and gradient norm are then read."""
     return step.counts.waits or step.counts.pageable_uploads or step.counts.event_waits > 1
 
 
