@@ -31,7 +31,7 @@ def _rows(run: RunStatus) -> dict[str, str | None]:
         if run.total_steps
         else "",
         "loss": shown(run.loss, "{:.4g}") or ("not finite" if has_trained else None),
-        "throughput": shown(run.samples_per_second, "{:.1f} records a second" + (shown(run.mfu, ", {:.0%} MFU") or "")),
+        "throughput": shown(run.samples_per_second, "{:.1f} records a second" + (shown(run.mfu, ", {:.1%} MFU") or "")),
         "data wait": shown(run.data_wait_share, "{:.0%} of the time"),
         "slowest rank": slowest,
         "time left": str(timedelta(seconds=round(run.seconds_left))) if run.seconds_left else None,
