@@ -107,7 +107,7 @@ def make_folder(location: str) -> None:
         with_retries(location, attempt, verb="write to")
     except (FileNotFoundError, FileExistsError) as error:
         cause = "its bucket or parent does not exist" if is_remote(location) else "a part of that path is no folder"
-        raise UserError(f"could not write to {location}: {cause}; correct it, or name another folder") from error
+        raise UserError(f"cannot write to {location}: {cause}; correct it, or name another folder") from error
 
 
 class Stat(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -82,8 +83,10 @@ class Trials:
             spare = HEADROOM * torch.cuda.get_device_properties(self.device).total_memory
             reserved = int(spare + _OPTIMISER_BYTES * trained / sharing)
             held: list[Any] = [torch.empty(reserved, dtype=torch.uint8, device=self.device)]
-            for weights in settings.each_task:
-                held[1:] = [to_device(self._batch(weights, groups, settings.group_size), self.device)]
+            # A second shape is warmed up beside the memory that the first one's graphs keep, as in a real run.
+            sizes = dict.fromkeys([groups, max(1, groups * 7 // 8)] if path.cuda_graphs else [groups])
+            for size, weights in itertools.product(sizes, settings.each_task):
+                held[1:] = [to_device(self._batch(weights, size, settings.group_size), self.device)]
                 loop.accumulate(held[1], weights)
             return True
         return False

@@ -366,7 +366,7 @@ def test_an_offline_job_keeps_only_its_last_checkpoint_for_the_sync(server, fold
     job.end()
     assert stored_weights(folder) == [2] and not list(server.home.rglob("staging/*"))
     server.sync(folder)
-    del server.artifacts[0]  # The table.
+    server.artifacts[:] = [one for one in server.artifacts if "step" in one["metadata"]]  # Without the table.
     assert uploaded_weights(server) == {1: set(), 2: {2}}
     Job(folder, mode="offline").end()
     assert stored_weights(folder) == []
