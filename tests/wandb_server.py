@@ -275,7 +275,7 @@ class WandbServer:
     def _on_Run(self, asked):
         run = self.runs.get(asked["name"])
         shown = run and {"name": run.id, "state": run.state, "summaryMetrics": json.dumps(run.summary)}
-        return {"project": {"run": shown}}
+        return {"project": {"run": shown and shown | {"historyLineCount": len(run.streams[HISTORY])}}}
 
     def _on_SweepWithRuns(self, _):
         return {"project": {"sweep": {"config": json.dumps({"command": self._sweep_command}), "runs": {"edges": []}}}}

@@ -77,6 +77,13 @@ class Journal:
         """The index that follows the entry of this time, or 0 if there is none."""
         return self._places.get(round(moment, 5), -1) + 1 if isinstance(moment, float | int) else 0
 
+    def rows_back(self, index: int, rows: int) -> int:
+        """The index that lies this many rows of history before `index`."""
+        while rows > 0 and index:
+            index -= 1
+            rows -= "step" in self[index]
+        return index
+
     def after_summary(self, summary: Mapping[str, Any]) -> int:
         """The index of the first entry that a run with this summary lacks. A summary has its last row's time."""
         step = summary.get(STEP_KEY)

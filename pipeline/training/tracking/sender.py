@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import secrets
@@ -10,7 +11,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ _LAG_SECONDS = 5
 """That a server may take to show rows which it has accepted."""
 _CLOSING_SECONDS, _PREEMPTED_SECONDS = (80, 120), (5, 30)
 """Until the server is given up, and until the job ends in any case."""
-_ALERTED_KEY = "_last_alert"
+_ALERTED_KEY, _ROW_KEY = "_last_alert", "_row"
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,11 @@ class Sender:
     def _send_online(self) -> None:
         run = self._open("online")
         summary = {key: run.summary.get(key) for key in ("_timestamp", STEP_KEY, "loss", _ALERTED_KEY)}
-        first = position = self.journal.after_summary(summary)
+        # The client may send a row's summary ahead of the row, and be killed in between.
+        rows, last_row = _rows_held(run.path) if summary["_timestamp"] else 0, run.summary.get(_ROW_KEY)
+        lacking = last_row + 1 - rows if isinstance(last_row, int) and rows is not None else 0
+        numbers = None if rows is None else itertools.count(rows)
+        first = position = self.journal.rows_back(self.journal.after_summary(summary), lacking)
         self._confirm(first, project=run.project, entity=run.entity)
         self._supersede(first)
         self._said.discard("outage")
@@ -154,7 +159,7 @@ class Sender:
         alerted, stalls, next_check = self.journal.after(summary[_ALERTED_KEY]), 0, time.monotonic() + _CHECK_SECONDS
         while True:
             ending = self._ending
-            position = self._feed(run, position, alerted)
+            position = self._feed(run, position, alerted, numbers)
             self.checkpoints.send_next(run)
             if ending and (not self.checkpoints or time.monotonic() > ending.online_until):
                 break
@@ -227,7 +232,7 @@ class Sender:
         run.define_metric("*", step_metric=STEP_KEY)
         return run
 
-    def _feed(self, run: Any, position: int, alerted: int = 0) -> int:
+    def _feed(self, run: Any, position: int, alerted: int = 0, numbers: Iterator[int] | None = None) -> int:
         """Hand the client the entries from `position` on, but for alerts before `alerted`. Returns their end."""
         import wandb
 
@@ -238,7 +243,8 @@ class Sender:
                 values = entry.get("values", {})
                 if table := entry.get("table"):
                     values = {table["name"]: wandb.Table(table["columns"], table["cells"])}
-                run.log({**values, STEP_KEY: entry["step"], "_timestamp": entry["time"]})
+                number = {_ROW_KEY: next(numbers)} if numbers else {}
+                run.log({**values, **number, STEP_KEY: entry["step"], "_timestamp": entry["time"]})
             elif index >= alerted:
                 # The server drops a title that it has seen within the wait, and the client takes 0 for a minute.
                 run.alert(**entry["alert"], wait_duration=timedelta(milliseconds=1))
@@ -306,6 +312,15 @@ class Sender:
     def _rest_until(self, moment: float) -> None:
         while self._ending is None and time.monotonic() < moment:
             self._pause()
+
+
+def _rows_held(path: str) -> int | None:
+    """The length of the server's history, if it says."""
+    import wandb
+
+    with suppress(Exception):
+        return int(wandb.Api(timeout=_REQUEST_SECONDS).run(path).historyLineCount)
+    return None
 
 
 def _finish(run: Any, ending: _Ending | None, seconds: float | None) -> None:

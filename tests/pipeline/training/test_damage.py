@@ -118,7 +118,7 @@ def survives(world, seed, run, capfd):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(500), marks=[pytest.mark.acceptance, pytest.mark.timeout(7200)])], ids=len
+    "seeds", [range(3), pytest.param(range(500), marks=[pytest.mark.acceptance, pytest.mark.timeout(7200)])], ids=len
 )
 def test_a_damaged_run_continues_exactly_or_names_the_file(world, tmp_path, capfd, seeds):
     outcomes = Counter()

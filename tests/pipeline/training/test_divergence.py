@@ -82,7 +82,8 @@ def test_a_rollback_is_replayed_on_resume_even_if_the_records_have_healed(featur
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", ["ddp", pytest.param("fsdp zero1 zero2 zero3", marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("names", ["ddp", "fsdp zero1 zero2 zero3"])
 def test_two_ranks_roll_back_as_one_does(features, tmp_path, names):
     settings, bad = SETTINGS | NO_DROPOUT, BadRecords(STEPS_8_TO_10)
     train_toy(features, tmp_path / "one", settings, callbacks=[BadRecords(STEPS_8_TO_10)])

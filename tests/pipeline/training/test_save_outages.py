@@ -30,7 +30,9 @@ def assert_same_weights(run, other):
     torch.testing.assert_close(pipeline.load(run).weights, pipeline.load(other).weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("matching", ["", "PUT .*distcp"], ids=["every request", "the tensors"])
+@pytest.mark.parametrize(
+    "matching", ["", pytest.param("PUT .*distcp", marks=pytest.mark.acceptance)], ids=["every request", "the tensors"]
+)
 def test_training_goes_on_while_a_save_waits_out_an_outage(features, tmp_path, unbroken, s3, monkeypatch, matching):
     monkeypatch.setattr("pipeline.training.checkpoint_writer._WAIT_FOR_A_STORE_SECONDS", 0.3)
     store = f"{s3.url}/run [1]"
@@ -43,6 +45,7 @@ def test_training_goes_on_while_a_save_waits_out_an_outage(features, tmp_path, u
     assert events(tmp_path, "saved")[0]["step"] == 4 and CheckpointStore(store).steps()[-1] == 20
 
 
+@pytest.mark.acceptance
 def test_an_outage_that_outlasts_the_wait_ends_with_the_status_that_is_restarted(features, tmp_path, s3, capfd):
     settings = {"checkpoint.folder": s3.url, "trainer.steps": 3, "trainer.outage_seconds": 1}
     with s3.outage("fail", "PUT .*distcp"):

@@ -237,6 +237,15 @@ def test_a_client_whose_process_is_ended_is_started_again(server, folder, mode):
     assert only_run(server).curve == curve(1, 6)
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_row_of_which_only_the_summary_arrived_is_sent_again(server, folder, steps):
+    Job(folder).train(steps).end()
+    only_run(server).streams["wandb-history.jsonl"].popitem()
+    Job(folder, steps).train(4).end()
+    (run,) = server.runs.values()
+    assert run.curve == curve(1, 4)
+
+
 DAMAGE = {
     "no id": lambda folder: (folder / "wandb_id").unlink(),
     "cut id": lambda folder: (folder / "wandb_id").write_text("fir"),
