@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from datamodules.errors import UserError
-from datamodules.files import make_writable_folder
+from datamodules.files import make_writable_folder, nearest_existing
 from datamodules.redaction import without_secrets
 from datamodules.shards import outages, storage
 from datamodules.shards.shardset import ShardSet
@@ -94,8 +94,7 @@ class Job:
         """Make every check that a job of `world_size` ranks would, change nothing, and describe the job."""
         self._check_cluster(world_size)
         shards, val_shards = self._open_shards(verify=True)
-        nearest = next(path for path in (self.folder.path, *self.folder.path.parents) if path.exists())
-        make_writable_folder(nearest)
+        make_writable_folder(nearest_existing(self.folder.path))
         trainer = self.recipe.trainer
         if on_gpus_elsewhere:
             precision = "bf16" if trainer.precision == "auto" else trainer.precision

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from datamodules.clip_readers import ClipReader
 from datamodules.errors import UserError
+from datamodules.files import nearest_existing
 from datamodules.shards import cache, storage
 from datamodules.shards.order import WINDOW_SHARDS, RecordOrder
 from datamodules.shards.shardset import ShardSet
@@ -105,7 +106,7 @@ class Preflight:
         if storage.is_remote(self.checkpoints):
             return
         path, config = Path(self.checkpoints), self.recipe.checkpoint
-        free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+        free = shutil.disk_usage(nearest_existing(path)).free
         if free < self.checkpoint_bytes:
             raise UserError(
                 f"{path} has {_size(free)} free and a checkpoint takes {_size(self.checkpoint_bytes)}; "

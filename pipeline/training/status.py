@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from datamodules.errors import UserError
 from datamodules.shards import storage
-from pipeline.training.checkpoint_state import CheckpointState, DamagedCheckpoint
+from pipeline.training.checkpoint_state import CheckpointState, DamagedCheckpoint, folder_name
 from pipeline.training.journal import parse_line
 from pipeline.training.run_folder import LOCK_NAME, METRICS_NAME, RunFolder
 from pipeline.training.watchdog import STALL_SECONDS
@@ -132,7 +132,7 @@ def _last_good(
         for event in events:
             if "checkpoint" in event and event.get("healthy", event["event"] != "started" or step is None):
                 step = event["checkpoint"] or None
-        return step, step and storage.join(store, f"step-{step:08d}")
+        return step, step and storage.join(store, folder_name(step))
     ids = folder.run_ids()
     for path in sorted((p for p in Path(store).glob("step-*") if re.fullmatch(r"step-\d{8}", p.name)), reverse=True):
         with suppress(FileNotFoundError, DamagedCheckpoint):
