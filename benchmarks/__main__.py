@@ -8,9 +8,9 @@ import sys
 import torch
 
 from benchmarks.setting import Setting, in_new_process
-from datamodules.errors import UserError
-from pipeline.devices import pick_device
-from pipeline.models.registry import ARCHITECTURES
+from datamodules.core.errors import UserError
+from pipeline.core.devices import pick_device
+from pipeline.models.common.registry import ARCHITECTURES
 
 PARTS = {
     "univl": "univl_step",

@@ -18,12 +18,12 @@ import numpy as np
 from benchmarks.loopback import serving
 from benchmarks.setting import in_new_process
 from datamodules import BatchPlan, Caption, Record, ShardSet, VideoTextDataModule
-from datamodules.clip_readers import FrameReader, RowGrid
+from datamodules.batches.clip_readers import FrameReader, RowGrid
 from datamodules.media import Encoding, transcode, write_video
-from datamodules.shards.manifest import Extractor, Manifest, VideoSummary
-from datamodules.shards.order import RecordOrder
+from datamodules.shards.format.manifest import Extractor, Manifest, VideoSummary
+from datamodules.shards.format.writer import encode_features, write_shard
+from datamodules.shards.ordering.order import RecordOrder
 from datamodules.shards.stored import StoredRecord
-from datamodules.shards.writer import encode_features, write_shard
 from pipeline.measuring.memory import status_bytes
 
 LONG_SECONDS, CLIP_SECONDS, FPS = 420, 3, 10
@@ -33,7 +33,7 @@ _FEATURES = {"toy": Extractor("toy", "none", 64)}
 
 @dataclass(frozen=True)
 class Drawing:
-    """A builder that reads what a model would: the captions, and then a few seconds as frames or as features."""
+    """A collator that reads what a model would: the captions, and then a few seconds as frames or as features."""
 
     reader: FrameReader | None = None
 
@@ -83,8 +83,8 @@ def panning_video(folder: Path, seconds: int, height: int = 256) -> bytes:
     return (folder / "prepared.mp4").read_bytes()
 
 
-def batches(shards: str | Path, builder: Drawing, plan: BatchPlan, **options: Any) -> Iterator[Any]:
-    with closing(VideoTextDataModule(ShardSet(shards), builder, plan, **options).train_dataloader()) as loader:
+def batches(shards: str | Path, collator: Drawing, plan: BatchPlan, **options: Any) -> Iterator[Any]:
+    with closing(VideoTextDataModule(ShardSet(shards), collator, plan, **options).train_dataloader()) as loader:
         yield from loader
 
 
@@ -129,9 +129,9 @@ def planning(scratch: Path) -> dict[str, float]:
 def worker_growth(scratch: Path) -> dict[str, float]:
     """A worker's resident memory after 10,000 more decoded clips, over that after its first batch."""
     folder = linked_shards(scratch / "growth", {"mp4": panning_video(scratch, 8, 64)}, 8, 2000, 600)
-    builder = Drawing(FrameReader(RowGrid(1, CLIP_SECONDS), 64, 2))
+    collator = Drawing(FrameReader(RowGrid(1, CLIP_SECONDS), 64, 2))
     resident = [
-        one.batch[1] for one in batches(folder, builder, BatchPlan(400, 50, world_size=8), steps=201, workers=1)
+        one.batch[1] for one in batches(folder, collator, BatchPlan(400, 50, world_size=8), steps=201, workers=1)
     ]
     return {"worker_megabytes": resident[0] / 1e6, "worker_growth": resident[-1] / resident[0] - 1}
 
@@ -154,11 +154,11 @@ def remote_clips(scratch: Path, rounds: int = 3) -> dict[str, float]:
     """3 s as 12 frames of 224 pixels, from 7-minute videos. No video is drawn twice, so the cache never helps."""
     video = panning_video(scratch, LONG_SECONDS)
     folder = linked_shards(scratch / "long", {"mp4": video}, LONG_SECONDS, 16, 64)
-    builder, plan, steps, warm = Drawing(FrameReader(RowGrid(1, CLIP_SECONDS), 224, 4)), BatchPlan(8, 8), 100, 10
+    collator, plan, steps, warm = Drawing(FrameReader(RowGrid(1, CLIP_SECONDS), 224, 4)), BatchPlan(8, 8), 100, 10
     rates: dict[float, list[float]] = {0.0: [], 0.05: []}
     for latency in list(rates) * rounds:
         with serving(folder, latency) as server, empty_cache():
-            loader = batches(server.url, builder, plan, steps=steps, workers=1)
+            loader = batches(server.url, collator, plan, steps=steps, workers=1)
             for _ in islice(loader, warm):
                 pass
             started = time.perf_counter()

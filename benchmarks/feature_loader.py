@@ -20,8 +20,8 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks import loader_rate
 from benchmarks.setting import BERT_WORDS, Setting, markdown, medians, tokenizer_of
 from benchmarks.univl_step import PAPER_SLOTS
-from pipeline.config.recipe import load_recipe
-from pipeline.measuring.drawn_shards import WORDS, draw_shards
+from pipeline.measuring.synthetic_shards import WORDS, draw_shards
+from pipeline.recipe_loading import load_recipe
 from pipeline.tokenizer import TextTokenizer
 
 _RECORDS, _SPOKEN_WORDS = 400, 20_000

@@ -24,10 +24,10 @@ import torch
 import pipeline
 from benchmarks.model_steps import AUTHORS_FEATURES, paper_sized_model
 from benchmarks.setting import markdown
-from datamodules import training_data
-from pipeline.measuring.drawn_shards import draw_shards
-from pipeline.models.registry import find_architecture
-from pipeline.training.trials import bytes_of
+from datamodules import datamodule as training_data
+from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.models.common.registry import find_architecture
+from pipeline.training.performance.trials import bytes_of
 from tests import cuda_lane
 from tests.cuda_lane.steps import Step, WatchSteps
 
@@ -94,11 +94,11 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shards = draw_shards(recipe, folder)
         cuda_lane.pose_as_first_rank(RANKS)
-        stack.enter_context(patch("pipeline.training.job.new_model", paper_sized_model))
+        stack.enter_context(patch("pipeline.jobs.job.new_model", paper_sized_model))
         loading = partial(_off_the_clock, training_data.load_in_order, watch, profiler if profile else None)
         stack.enter_context(patch.object(training_data, "load_in_order", loading))
         if (architecture := find_architecture(model)).reads_pixels:
-            stack.enter_context(_decoding_once(architecture.builder_class))
+            stack.enter_context(_decoding_once(architecture.collator_class))
         with suppress(_Enough):
             pipeline.train(f"{model}/paper", shards, folder / "run", overrides, callbacks=[watch])
     if profile:
@@ -144,15 +144,15 @@ def _off_the_clock(load: Any, watch: WatchSteps, profiler: cProfile.Profile | No
             yield ready.popleft()
 
 
-def _decoding_once(builder_class: Any) -> Any:
+def _decoding_once(collator_class: Any) -> Any:
     samples: dict[str, Any] = {}
 
-    def sample(self: Any, stored: Any, rng: Any, decode: Any = builder_class.sample) -> Any:
+    def sample(self: Any, stored: Any, rng: Any, decode: Any = collator_class.sample) -> Any:
         if stored.key not in samples:
             samples[stored.key] = decode(self, stored, rng)
         return samples[stored.key]
 
-    return patch.object(builder_class, "sample", sample)
+    return patch.object(collator_class, "sample", sample)
 
 
 def _small_operators_a_second(operators: int = 20_000) -> float:

@@ -13,9 +13,9 @@ from typing import Any
 
 import datamodules
 from datamodules import BatchPlan, ShardSet, VideoTextDataModule
-from datamodules.clip_readers import FeatureReader, RowGrid
-from pipeline.config.recipe import load_recipe
-from pipeline.models.univl.batch import UniVLBuilder
+from datamodules.batches.clip_readers import FeatureReader, RowGrid
+from pipeline.models.univl.batch import UniVLCollator
+from pipeline.recipe_loading import load_recipe
 from pipeline.tokenizer import TextTokenizer
 
 RECIPE, STAGE = "univl/paper", "joint"
@@ -33,10 +33,10 @@ def main(shards: str, tokenizer: str) -> None:
     stage, data = recipe.stages[STAGE], recipe.data_in(STAGE)
     plan = BatchPlan(stage.group_size * GROUPS_PER_PASS, stage.group_size, GROUPS_PER_PASS)
     reader = FeatureReader(RowGrid(1, recipe.video.max_frames), "drawn", 1)
-    builder = UniVLBuilder(data, TextTokenizer(Path(tokenizer).read_text()), reader, tuple(stage.weights))
+    collator = UniVLCollator(data, TextTokenizer(Path(tokenizer).read_text()), reader, tuple(stage.weights))
     print(Path(datamodules.__file__).resolve().parents[1], flush=True)
     for _ in sys.stdin:
-        module = VideoTextDataModule(ShardSet(shards), builder, plan, steps=10**6, workers=1)
+        module = VideoTextDataModule(ShardSet(shards), collator, plan, steps=10**6, workers=1)
         with closing(module.train_dataloader()) as loader:
             rate = pairs_a_second(loader, plan.global_batch_size * data.bag_size)
         print(rate, flush=True)

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from aiohttp import ClientSession, web
 from yarl import URL
 
-from datamodules.parallel import die_with_parent
+from datamodules.workers.parallel import die_with_parent
 
 Fault = Literal["fail", "deny", "reset", "cut", "stall", "whole", "hide_missing"]
 """503 SlowDown; 403 AccessDenied; a closed connection; that after half the body; half the body and silence; the whole

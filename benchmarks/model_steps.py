@@ -11,24 +11,25 @@ import numpy as np
 import torch
 
 from benchmarks.setting import BERT_WORDS, Setting, in_new_process, markdown, medians, tokenizer_of
-from datamodules.clip_readers import FrameReader, RowGrid
-from datamodules.loading import to_device
+from datamodules.batches.clip_readers import FrameReader, RowGrid
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
-from pipeline.config.recipe import Recipe, load_recipe
-from pipeline.devices import keep_freed_memory
-from pipeline.measuring.drawn_shards import draw_shards
+from datamodules.workers.loading import to_device
+from pipeline.config.schema import Recipe
+from pipeline.core.devices import keep_freed_memory
+from pipeline.jobs.stage import collator_for, trainable_network
 from pipeline.measuring.memory import peak_bytes
+from pipeline.measuring.synthetic_shards import draw_shards
 from pipeline.models.clipbert.reader import SparseReader
-from pipeline.models.registry import ARCHITECTURES, find_architecture
-from pipeline.models.vatt.batch import Patches, VATTBuilder
+from pipeline.models.common.registry import ARCHITECTURES, find_architecture
+from pipeline.models.common.saved_model import SavedModel
+from pipeline.models.common.video_input import open_reader
+from pipeline.models.vatt.batch import Patches, VATTCollator
 from pipeline.models.vatt.tokens import drop_tokens
-from pipeline.saved_model import SavedModel
-from pipeline.training.bare_loop import BareLoop, seconds_of
-from pipeline.training.fast_path import Offer
-from pipeline.training.stage import builder_for, trainable_network
+from pipeline.recipe_loading import load_recipe
+from pipeline.training.performance.bare_loop import BareLoop, seconds_of
+from pipeline.training.performance.fast_path import Offer
 from pipeline.training.starting import new_model
-from pipeline.video_input import open_reader
 
 _PASSES = {
     # Records in a group and groups in a pass: on a CPU, where a step is 1 to 3 TFLOP, and then on a GPU.
@@ -113,16 +114,16 @@ def paper_sized_model(recipe: Recipe, shards: ShardSet) -> SavedModel:
 def _step(recipe: Recipe, stage: str, model: SavedModel, shards: ShardSet, number: int) -> tuple[Any, dict[str, float]]:
     settings, rng = recipe.stages[stage], np.random.default_rng(number)
     weights, data = settings.weights_at(0, number), recipe.data_in(stage)
-    builder: Any
+    collator: Any
     if recipe.architecture == "vatt":
-        builder = _NoiseForVATT(data, model.tokenizer, _noise_grid(recipe), tuple(weights), recipe.model)
+        collator = _NoiseForVATT(data, model.tokenizer, _noise_grid(recipe), tuple(weights), recipe.model)
     else:
         reader = (
             _NoiseForClipBERT(recipe.video) if recipe.architecture == "clipbert" else open_reader(model.spec, shards)
         )
-        builder = builder_for(recipe, data, model, reader, weights)
+        collator = collator_for(recipe, data, model, reader, weights)
     records = np.resize(rng.permutation(len(shards)), settings.global_batch_size).reshape(-1, settings.group_size)
-    return builder.collate([[builder.sample(shards[int(n)], rng) for n in group] for group in records]), weights
+    return collator.collate([[collator.sample(shards[int(n)], rng) for n in group] for group in records]), weights
 
 
 def _noise_grid(recipe: Recipe) -> FrameReader:
@@ -135,7 +136,7 @@ class _NoiseForClipBERT(SparseReader):
         return np.random.default_rng(0).integers(256, size=(*times.shape, *[self.config.size] * 2, 3), dtype=np.uint8)
 
 
-class _NoiseForVATT(VATTBuilder):
+class _NoiseForVATT(VATTCollator):
     def _video(self, stored: StoredRecord, start: float, rng: np.random.Generator) -> Patches:
         model, side = self.model, self.reader.size // self.model.patch_size
         grid = self.reader.window // model.patch_frames, side, side

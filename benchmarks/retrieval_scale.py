@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from datamodules import Caption, Record, ShardSet
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, write_shard
-from launch.local import vidlang_command
-from pipeline.config.recipe import load_recipe
-from pipeline.exporting import write_export
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
+from launch.processes.local import vidlang_command
+from pipeline.hub.exporting import write_export
+from pipeline.recipe_loading import load_recipe
 from pipeline.training.starting import new_model
 
 _SHARD_RECORDS = 2000

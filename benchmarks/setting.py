@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pipeline.devices import Precision, peak_flops, product_rates
-from pipeline.measuring.drawn_shards import WORDS
+from pipeline.core.devices import Precision, peak_flops, product_rates
+from pipeline.measuring.synthetic_shards import WORDS
 from pipeline.tokenizer import TextTokenizer
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ from lightning.pytorch import Callback
 
 import pipeline
 from benchmarks.setting import Setting, markdown, medians
-from launch.local import vidlang_command
-from pipeline.measuring.drawn_shards import draw_shards
-from pipeline.training.bare_loop import BareLoop, seconds_of
-from pipeline.training.checkpoint_store import CheckpointStore
+from launch.processes.local import vidlang_command
+from pipeline.checkpoint.store import CheckpointStore
+from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.training.performance.bare_loop import BareLoop, seconds_of
 
 _ONE_GROUP = {
     "model.text_weights": None,

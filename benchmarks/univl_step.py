@@ -7,15 +7,16 @@ import torch
 
 from benchmarks.setting import BERT_WORDS, Setting, markdown, medians
 from benchmarks.stock_univl import PaddedBatch, StockUniVL, pad_groups
-from datamodules.clip_readers import FeatureReader, RowGrid
-from datamodules.loading import to_device
-from pipeline.config.recipe import Recipe, load_recipe
-from pipeline.devices import autocast, keep_freed_memory
-from pipeline.models.univl.batch import Bag, UniVLBuilder
+from datamodules.batches.clip_readers import FeatureReader, RowGrid
+from datamodules.workers.loading import to_device
+from pipeline.config.schema import Recipe
+from pipeline.core.devices import autocast, keep_freed_memory
+from pipeline.models.univl.batch import Bag, UniVLCollator
 from pipeline.models.univl.network import UniVL
+from pipeline.recipe_loading import load_recipe
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.bare_loop import BareLoop, seconds_of
-from pipeline.training.fast_path import Offer
+from pipeline.training.performance.bare_loop import BareLoop, seconds_of
+from pipeline.training.performance.fast_path import Offer
 
 FEATURE_WIDTH = 1024
 PAPER_SLOTS = (48, 64)
@@ -26,26 +27,26 @@ GROUPS_ON_A_GPU = {"encoders": 16, "joint": 30}
 
 
 def narrated_group(
-    builder: UniVLBuilder, bags: int, vocabulary_size: int, width: int, rng: np.random.Generator
+    collator: UniVLCollator, bags: int, vocabulary_size: int, width: int, rng: np.random.Generator
 ) -> list[Bag]:
     """Lengths like those of cooking narration merged to 5 seconds: 22 ± 8 tokens and 9 ± 2 frames."""
 
     def sentence() -> np.ndarray:
         words = rng.integers(5, vocabulary_size, int(np.clip(round(rng.normal(22, 8)), 4, 48)) - 2)
-        return np.array([builder.tokenizer.cls_id, *words, builder.tokenizer.sep_id])
+        return np.array([collator.tokenizer.cls_id, *words, collator.tokenizer.sep_id])
 
     def clip() -> np.ndarray:
         return rng.normal(size=(int(np.clip(round(rng.normal(9, 2)), 5, 64)), width)).astype(np.float16)
 
-    size = builder.data.bag_size
-    return [builder.bag([sentence() for _ in range(size)], [clip() for _ in range(size)], rng) for _ in range(bags)]
+    size = collator.data.bag_size
+    return [collator.bag([sentence() for _ in range(size)], [clip() for _ in range(size)], rng) for _ in range(bags)]
 
 
-def builder_for(recipe: Recipe, stage: str) -> UniVLBuilder:
+def collator_for(recipe: Recipe, stage: str) -> UniVLCollator:
     # Text deletion is off: a deleted bag is all padding to the baseline, which would flatter a short run by chance.
     data = replace(recipe.data_in(stage), text_deletion_rate=0)
     unused_reader = FeatureReader(RowGrid(1, PAPER_SLOTS[1]), "s3d", 1)
-    return UniVLBuilder(data, TextTokenizer.counted([], 0), unused_reader, tuple(recipe.stages[stage].weights))
+    return UniVLCollator(data, TextTokenizer.counted([], 0), unused_reader, tuple(recipe.stages[stage].weights))
 
 
 def measure(setting: Setting) -> dict[str, float]:
@@ -74,7 +75,7 @@ def table(figures: dict[str, float], setting: Setting) -> str:
 
 
 def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting: Setting) -> list[dict[str, float]]:
-    builder, settings, device = builder_for(recipe, stage), recipe.stages[stage], setting.device
+    collator, settings, device = collator_for(recipe, stage), recipe.stages[stage], setting.device
     ours.requires_grad_(False)
     for part in ours.parts_trained_by(settings.weights):
         part.requires_grad_(True)
@@ -93,8 +94,8 @@ def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting:
     count = setting.groups or (GROUPS_ON_A_GPU if setting.on_gpu else GROUPS[setting.precision])[stage]
     rng, rows, warming = np.random.default_rng(0), [], 10 if setting.on_gpu else 1
     for _ in range(warming + setting.rounds):
-        groups = [narrated_group(builder, settings.group_size, BERT_WORDS, FEATURE_WIDTH, rng) for _ in range(count)]
-        batch, rate = builder.collate(groups), setting.peak_rate()
+        groups = [narrated_group(collator, settings.group_size, BERT_WORDS, FEATURE_WIDTH, rng) for _ in range(count)]
+        batch, rate = collator.collate(groups), setting.peak_rate()
         seconds = seconds_of(device, loop.step, to_device(batch, device), settings.weights)
         rate = (rate + setting.peak_rate()) / 2
         longest, padded = (

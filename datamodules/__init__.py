@@ -1,18 +1,22 @@
 """Bytes to batches. This package knows no model."""
 
-from datamodules.exports import lazy_exports
+from datamodules import _moved
+from datamodules.core.exports import lazy_exports
+from datamodules.core.renaming import MovedModules
 
 _PUBLIC = {
-    "batching": ["BatchPlan"],
-    "checking": ["check"],
-    "clips": ["draw_bag"],
-    "errors": ["BadSample", "StorageError", "UserError"],
-    "feature_files": ["Features"],
+    "batches.batching": ["BatchPlan"],
+    "preparation.checking": ["check"],
+    "batches.clips": ["draw_bag"],
+    "core.errors": ["BadSample", "StorageError", "UserError"],
+    "preparation.feature_files": ["Features"],
     "media": ["Encoding"],
-    "preparing": ["prepare"],
-    "record": ["Caption", "Record"],
+    "preparation.preparing": ["prepare"],
+    "core.record": ["Caption", "Record"],
     "shards.shardset": ["ShardSet"],
-    "training_data": ["VideoTextDataModule"],
+    "datamodule": ["VideoTextDataModule"],
 }
 __all__ = [name for names in _PUBLIC.values() for name in names]
 __getattr__ = lazy_exports(__name__, _PUBLIC)
+
+MovedModules(__name__, _moved.PATHS, _moved.NAMES).install()

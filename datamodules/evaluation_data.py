@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from datamodules.clip_readers import ClipReader
-from datamodules.clips import distinct_clips
-from datamodules.errors import BadSample
-from datamodules.heartbeat import suspected
-from datamodules.loading import DEADLINE_SECONDS, Item, load_in_order
+from datamodules.batches.clip_readers import ClipReader
+from datamodules.batches.clips import distinct_clips
+from datamodules.core.errors import BadSample
+from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
-from datamodules.shards.writer import Problem
+from datamodules.workers.heartbeat import suspected
+from datamodules.workers.loading import DEADLINE_SECONDS, Item, load_in_order
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from jsonargparse.typing import ClosedUnitInterval, NonNegativeInt, PositiveInt
 
 from datamodules.formats import FORMATS
 from launch import exit_codes
-from pipeline.tasks.registry import TASKS
+from pipeline.config.task import TASKS
 
 RECIPE_FLAGS = {
     "steps": ("trainer.steps", "length of the whole run, which the stages share in the recipe's proportions"),
@@ -245,7 +245,7 @@ def _compare(parser: ArgumentParser) -> None:
 def _bench(parser: ArgumentParser) -> None:
     parser.epilog = _OVERRIDES
     parser.add_argument("recipe", help=_RECIPE)
-    parser.add_argument("--shards", help=f"{_SHARDS}. Without it, drawn ones like HowTo100M's")
+    parser.add_argument("--shards", help=f"{_SHARDS}. Without it, synthetic ones like HowTo100M's")
     parser.add_argument("--init", help="for a fine-tuning recipe, the run or export that it starts from")
     parser.add_argument("--ranks", type=PositiveInt, default=1, help="time one rank's share of a job this large")
     parser.add_argument("--seconds", type=float, default=10.0, help="for each of a stage's loader and model")

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from datamodules.errors import StorageOutage, UserError, VidlangError
+from datamodules.core.errors import StorageOutage, UserError, VidlangError
 from launch import commands, exit_codes, sweeps
 from launch.arguments import build_parser
 from launch.mistakes import refuse_mistakes
-from launch.slurm_task import note_failure
+from launch.processes.slurm_task import note_failure
 
 _TAKES_RECIPE_KEYS = ("train", "launch", "bench", "fetch", "vocabulary", "preview", "evaluate", "caption")
 

@@ -9,14 +9,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from launch import exit_codes
-from launch.sharing import local_rank_of, share_of, share_of_task
+from launch.processes.sharing import local_rank_of, share_of, share_of_task
 
 if TYPE_CHECKING:
-    from datamodules.checking import CheckReport
-    from datamodules.feature_files import Features
-    from datamodules.shards.job import WriteReport
+    from datamodules.preparation.checking import CheckReport
+    from datamodules.preparation.feature_files import Features
+    from datamodules.shards.format.job import WriteReport
 
 log = logging.getLogger("vidlang")
 
@@ -25,7 +25,7 @@ _PROBLEMS_SHOWN = 10
 
 def run_prepare(options: Any) -> None:
     from datamodules.media import Encoding
-    from datamodules.preparing import prepare
+    from datamodules.preparation.preparing import prepare
 
     chosen = {key: options[key] for key in ("short_side", "fps", "crf") if options[key] is not None}
     if options.keep_source and (chosen or options.recipe):
@@ -34,7 +34,7 @@ def run_prepare(options: Any) -> None:
         raise UserError("--features stores no video, so leave out --for, --keep_source, --short_side, --fps and --crf")
     encoding = Encoding()
     if options.recipe:
-        from pipeline.config.recipe import parse_recipe
+        from pipeline.recipe_loading import parse_recipe
 
         encoding = parse_recipe(options.recipe).video.encoding()
     report = prepare(
@@ -68,7 +68,7 @@ def _columns(pairs: list[str]) -> dict[str, str]:
 
 
 def _features(options: Any) -> Features | None:
-    from datamodules.feature_files import Features
+    from datamodules.preparation.feature_files import Features
 
     if not options.features:
         if given := [flag for flag in ("extractor", "rate", "array") if options[flag] is not None]:
@@ -80,7 +80,7 @@ def _features(options: Any) -> Features | None:
 
 
 def run_extract(options: Any) -> None:
-    from pipeline.extraction.command import extract
+    from pipeline.corpus.extraction.command import extract
 
     keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames", "workers", "device"]
     keys += ["verbs", "annotations", "format", "videos", "from_stream", "decode_deadline", "devices"]
@@ -91,7 +91,7 @@ def run_extract(options: Any) -> None:
 
 
 def _print_written(report: WriteReport, out: str) -> None:
-    from datamodules.shards.job import LEFT_OUT_NAME
+    from datamodules.shards.format.job import LEFT_OUT_NAME
 
     named = f"{'to be' if report.unfinished_shards else 'all'} named in {Path(out) / LEFT_OUT_NAME}"
     for what, problems in (("videos", report.left_out), ("captions", report.dropped_captions)):
@@ -109,14 +109,14 @@ def _print_written(report: WriteReport, out: str) -> None:
 
 
 def run_vocabulary(options: Any) -> None:
-    from pipeline.models.videobert.vocabulary import fit_vocabulary
+    from pipeline.corpus.visual_words import fit_vocabulary
 
     words = fit_vocabulary(options.recipe, options.shards, options.out, options.overrides)
     print(f"Wrote {words} visual words to {options.out}")
 
 
 def run_check(options: Any) -> int:
-    from datamodules.checking import check
+    from datamodules.preparation.checking import check
 
     report = check(options.shards, options.workers, options.decode_deadline)
     if options.json:
@@ -144,7 +144,7 @@ def _print_checked(report: CheckReport) -> None:
 
 
 def run_preview(options: Any) -> None:
-    from pipeline.previewing import preview
+    from pipeline.corpus.previewing import preview
 
     preview(
         options.recipe,
@@ -159,7 +159,7 @@ def run_preview(options: Any) -> None:
 
 
 def run_fetch(options: Any) -> None:
-    from pipeline.config.recipe import load_recipe
+    from pipeline.recipe_loading import load_recipe
     from pipeline.training.starting import fetch
 
     fetched = fetch(load_recipe(options.recipe, options.overrides), backbone=not options.skip_backbone)
@@ -167,20 +167,20 @@ def run_fetch(options: Any) -> None:
 
 
 def run_train(options: Any) -> int:
-    from launch.training import train_command
+    from launch.subcommands.training import train_command
 
     return train_command(options)
 
 
 def run_status(options: Any) -> None:
-    from launch.status import status_command
+    from launch.subcommands.status import status_command
 
     status_command(options)
 
 
 def run_launch(options: Any) -> None:
-    from launch.doctor import launch_doctor
-    from launch.slurm import launch_command
+    from launch.subcommands.doctor import launch_doctor
+    from launch.subcommands.slurm import launch_command
 
     if options.recipe == "doctor":
         launch_doctor(options)
@@ -189,19 +189,19 @@ def run_launch(options: Any) -> None:
 
 
 def run_doctor(options: Any) -> int:
-    from launch.doctor import doctor_command
+    from launch.subcommands.doctor import doctor_command
 
     return doctor_command(options)
 
 
 def run_bench(options: Any) -> None:
-    from launch.benching import bench_command
+    from launch.subcommands.benching import bench_command
 
     bench_command(options)
 
 
 def run_evaluate(options: Any) -> int:
-    from launch.using import evaluate_command
+    from launch.subcommands.using import evaluate_command
 
     return evaluate_command(options)
 
@@ -213,26 +213,26 @@ def run_compare(options: Any) -> int:
 
 
 def run_search(options: Any) -> None:
-    from launch.using import search_command
+    from launch.subcommands.using import search_command
 
     search_command(options)
 
 
 def run_caption(options: Any) -> None:
-    from launch.using import caption_command
+    from launch.subcommands.using import caption_command
 
     caption_command(options)
 
 
 def run_export(options: Any) -> None:
-    from pipeline.exporting import export
+    from pipeline.hub.exporting import export
 
     model = export(options.run, options.out, best=options.best)
     print(f"Exported a {model.spec.architecture} that reads {model.spec.extractor} to {options.out}")
 
 
 def run_import(options: Any) -> None:
-    from pipeline.importing import import_checkpoint
+    from pipeline.hub.importing import import_checkpoint
 
     report = import_checkpoint(
         options.model,
@@ -249,8 +249,8 @@ def run_import(options: Any) -> None:
 
 
 def run_demo(options: Any) -> int:
-    from launch.demo import demo
-    from launch.using import result_table
+    from launch.subcommands.demo import demo
+    from launch.subcommands.using import result_table
 
     result = demo(options.model, Path(options.out), options.steps)
     if result is None:

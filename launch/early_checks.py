@@ -7,27 +7,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import UserError
-from datamodules.files import make_writable_folder, nearest_existing, require_writable
+from datamodules.batches.video_files import VideoFiles
+from datamodules.core.errors import UserError
+from datamodules.core.files import make_writable_folder, nearest_existing, require_writable
 from datamodules.formats import FORMATS, read_annotations
 from datamodules.formats.common.files import open_text
-from datamodules.parallel import require_deadline
-from datamodules.shards import storage
-from datamodules.shards.job import Share
-from datamodules.shards.manifest import MANIFEST_NAME
+from datamodules.io import storage
+from datamodules.shards.format.job import Share
+from datamodules.shards.format.manifest import MANIFEST_NAME
 from datamodules.shards.naming import datasets_in, stores_in
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stores import Store
-from datamodules.video_files import VideoFiles
-from launch import slurm, using
+from datamodules.workers.parallel import require_deadline
 from launch.comparing.plan import DATA_KEYS, load_plan
-from launch.sharing import share_of_task
-from launch.training import overrides_of, require_paths
-from pipeline import naming
+from launch.processes.sharing import share_of_task
+from launch.subcommands import slurm, using
+from launch.subcommands.training import overrides_of, require_paths
 from pipeline.config.parsing import require_known
-from pipeline.config.recipe import Recipe, check_own_keys, parse_recipe
-from pipeline.models.registry import ARCHITECTURES, find_sections
-from pipeline.training.run_folder import CONFIG_NAME, RunFolder, checkpoint_location, require_on_disk
+from pipeline.config.schema import Recipe
+from pipeline.core import naming
+from pipeline.models.common.registry import ARCHITECTURES, find_sections
+from pipeline.recipe_loading import check_own_keys, parse_recipe
+from pipeline.runs.run_folder import CONFIG_NAME, RunFolder, checkpoint_location, require_on_disk
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 

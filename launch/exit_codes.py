@@ -1,6 +1,6 @@
 """What the command's exit status means. Any other status but 0 is a crash or a timeout, and worth a restart."""
 
-from pipeline.training.signals import STOPPED_STATUS
+from pipeline.distributed.signals import STOPPED_STATUS
 
 MISTAKE = 2
 GAVE_UP = 3

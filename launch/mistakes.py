@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 
 _SECONDS = 5.0
 _WITHOUT_CHECKS = ("prepare", "check", "doctor", "status")

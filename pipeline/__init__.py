@@ -1,33 +1,45 @@
 """Batches to gradients and scores. This package knows no command line and no scheduler."""
 
-from datamodules.exports import lazy_exports
+from datamodules.core.exports import lazy_exports
+from datamodules.core.renaming import MovedModules
+from pipeline import _moved
 
 _PUBLIC = {
     "backbones.own": ["OwnBackbone"],
     "config.model": ["ModelConfig"],
-    "config.recipe": ["load_recipe"],
-    "exporting": ["export"],
-    "extraction": ["extract"],
-    "importing": ["import_checkpoint"],
+    "recipe_loading": ["load_recipe"],
+    "hub.exporting": ["export"],
+    "corpus.extraction": ["extract"],
+    "hub.importing": ["import_checkpoint"],
     "inference": ["Model", "load"],
-    "layers.attention": ["Pattern"],
-    "layers.embeddings": ["Placement", "TextEncoder"],
+    "layers.kernels.masks": ["AttentionMask"],
+    "layers.embeddings": ["PositionEmbeddings", "TextEncoder"],
     "layers.heads": ["TiedHead"],
-    "layers.packing": ["pack"],
+    "layers.kernels.packing": ["pack"],
     "measuring.bench": ["bench"],
-    "previewing": ["preview"],
+    "corpus.previewing": ["preview"],
     "layers.transformer": ["Encoder", "initialise_like_bert"],
-    "models.base": ["Builder", "Losses", "Network", "Work"],
-    "models.transfer": ["Transfer"],
-    "models.videobert.vocabulary": ["fit_vocabulary"],
+    "models.common.base": ["Collator", "Losses", "Network", "Work"],
+    "models.common.downstream": ["Downstream"],
+    "corpus.visual_words": ["fit_vocabulary"],
     "objectives.completion": ["classification_loss", "word_loss"],
     "objectives.corruption": ["mask_words"],
     "objectives.targets": ["Targets"],
     "tasks.evaluation": ["Result", "evaluate", "evaluate_retrieval"],
-    "training.job": ["train"],
-    "training.module": ["PretrainingModule"],
-    "training.state": ["TrainingError"],
-    "training.status": ["status"],
+    "jobs.job": ["train"],
+    "training.lightning_module": ["VideoTextModule"],
+    "training.pretraining_module": ["PretrainingModule"],
+    "models.common.architecture": ["Architecture"],
+    "runs.state": ["TrainingError"],
+    "jobs.status": ["status"],
 }
-__all__ = [name for names in _PUBLIC.values() for name in names]
-__getattr__ = lazy_exports(__name__, _PUBLIC)
+FORMER_NAMES = {
+    "Builder": "Collator",
+    "Pattern": "AttentionMask",
+    "Placement": "PositionEmbeddings",
+    "Transfer": "Downstream",
+}
+__all__ = [*(name for names in _PUBLIC.values() for name in names), *FORMER_NAMES]
+__getattr__ = lazy_exports(__name__, _PUBLIC, FORMER_NAMES)
+
+MovedModules(__name__, _moved.PATHS, _moved.NAMES).install()

@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from datamodules.errors import UserError
+from datamodules.batches.video_files import VideoFiles
+from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from datamodules.evaluation_data import read_records
-from datamodules.lazy import lazy
+from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet
-from datamodules.shards.writer import Problem
-from datamodules.video_files import VideoFiles
 from pipeline.config.task import FineTuning
-from pipeline.devices import inferring, pick_device
-from pipeline.exporting import Location, find_model
-from pipeline.models.base import Network
-from pipeline.models.transfer import Seen
-from pipeline.readiness import warning_if_untrained
-from pipeline.saved_model import SavedModel
-from pipeline.tasks.base import Task
-from pipeline.tasks.matching import EMBEDDINGS, Matcher
+from pipeline.core.devices import inferring, pick_device
+from pipeline.core.readiness import warning_if_untrained
+from pipeline.hub.exporting import Location, find_model
+from pipeline.models.common.base import Network
+from pipeline.models.common.downstream import Seen
+from pipeline.models.common.saved_model import SavedModel
+from pipeline.models.common.video_input import open_reader, reading_any
+from pipeline.tasks.common.base import Task
+from pipeline.tasks.common.matching import EMBEDDINGS, Matcher
+from pipeline.tasks.common.sweep import batches_of, readable
 from pipeline.tasks.registry import find_task
-from pipeline.tasks.sweep import batches_of, readable
 from pipeline.tasks.tuning import settings_for
-from pipeline.video_input import open_reader, reading_any
 
 Videos = Location | Sequence[Location] | ShardSet
 """Video or picture files, a folder of them, or shards."""
@@ -143,12 +143,12 @@ class Model(SavedModel):
 
     @lazy
     def _matcher(self) -> Matcher:
-        return Matcher(self.spec, self._task("retrieval").transfer)
+        return Matcher(self.spec, self._task("retrieval").downstream)
 
     def _sentences(self, texts: str | Sequence[str]) -> list[Any]:
         if not texts:
             raise UserError("there is no text; give at least one word")
-        return [self._matcher.transfer.sentence(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        return [self._matcher.downstream.sentence(text) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
 class _Video(NamedTuple):

@@ -10,8 +10,8 @@ from functools import lru_cache
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from datamodules.errors import UserError
-from datamodules.lazy import lazy
+from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from pipeline.layers.pretrained import from_hub
 
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

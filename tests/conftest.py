@@ -43,20 +43,20 @@ def features(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def drawn(tmp_path_factory):
+def synthetic(tmp_path_factory):
     """The table of 24 real MP4s with two captions each, which lie beside it."""
-    from launch.demo_clips import shuffled_scenes, write_clips
+    from launch.subcommands.demo_clips import shuffled_scenes, write_clips
 
-    return write_clips(tmp_path_factory.mktemp("drawn"), shuffled_scenes(0)[:24], seed=0)
+    return write_clips(tmp_path_factory.mktemp("synthetic"), shuffled_scenes(0)[:24], seed=0)
 
 
 @pytest.fixture(scope="session")
-def videos(drawn, tmp_path_factory):
+def videos(synthetic, tmp_path_factory):
     """Those MP4s as three shards."""
     from datamodules import prepare
 
     out = tmp_path_factory.mktemp("videos")
-    prepare("table", drawn, drawn.parent, out, shard_records=10, workers=0)
+    prepare("table", synthetic, synthetic.parent, out, shard_records=10, workers=0)
     return out
 
 
@@ -118,7 +118,7 @@ def wandb_server(tmp_path, monkeypatch, caplog):
 @pytest.fixture
 def without_java(monkeypatch):
     """METEOR takes ten seconds to start."""
-    monkeypatch.setattr("pipeline.tasks.captioning.has_java", lambda: False)
+    monkeypatch.setattr("pipeline.tasks.language.captioning.has_java", lambda: False)
 
 
 @pytest.fixture(autouse=True)

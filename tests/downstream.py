@@ -7,12 +7,12 @@ import numpy as np
 
 import pipeline
 from datamodules import Caption, Record
+from datamodules.core.record import Label, Question, Score
 from datamodules.media import write_video
-from datamodules.record import Label, Question, Score
-from datamodules.shards.manifest import Extractor, Manifest, VideoSummary
-from datamodules.shards.writer import encode_features, write_shard
-from launch.demo_clips import COLOURS, FPS, GROUNDS, SAMPLE_RATE, SHAPES, SIZE, Scene, draw, sound
-from pipeline.exporting import write_export
+from datamodules.shards.format.manifest import Extractor, Manifest, VideoSummary
+from datamodules.shards.format.writer import encode_features, write_shard
+from launch.subcommands.demo_clips import COLOURS, FPS, GROUNDS, SAMPLE_RATE, SHAPES, SIZE, Scene, draw, sound
+from pipeline.hub.exporting import write_export
 from tests.every_model import Bench
 
 CORE_TASKS = ["retrieval", "classification", "segmentation", "localisation", "qa", "captioning"]
@@ -25,7 +25,7 @@ BRIEF = {
     "trainer.log_every": 1,
     "stages.all.global_batch_size": 6,
     "stages.all.group_size": 2,
-    "stages.all.groups_per_pass": 3,
+    "stages.all.groups_per_micro_batch": 3,
 }
 
 
@@ -78,7 +78,7 @@ def write_coded(folder, count, seed, edit=lambda record: record, spoil=()):
     return folder
 
 
-def write_drawn(folder, count, seed):
+def write_synthetic(folder, count, seed):
     """The same stories as real videos with sound."""
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)

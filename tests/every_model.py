@@ -10,19 +10,19 @@ import torch
 import pipeline
 from datamodules import Caption, Record, ShardSet
 from datamodules.media import write_video
-from datamodules.shards.manifest import Manifest, VideoSummary
-from datamodules.shards.writer import write_shard
-from launch.demo import demo, demo_shards
-from launch.demo_clips import FPS, SAMPLE_RATE, SECONDS, SIZE, draw, shuffled_scenes, sound
-from pipeline.config.recipe import Recipe
+from datamodules.shards.format.manifest import Manifest, VideoSummary
+from datamodules.shards.format.writer import write_shard
+from launch.subcommands.demo import demo, demo_shards
+from launch.subcommands.demo_clips import FPS, SAMPLE_RATE, SECONDS, SIZE, draw, shuffled_scenes, sound
+from pipeline.config.schema import Recipe
+from pipeline.jobs.stage import collator_for
 from pipeline.layers.heads import TiedHead
-from pipeline.models.registry import ARCHITECTURES
+from pipeline.models.common.registry import ARCHITECTURES
+from pipeline.models.common.saved_model import SavedModel
+from pipeline.models.common.video_input import open_reader
 from pipeline.models.vlm.network import TokenHead
-from pipeline.saved_model import SavedModel
-from pipeline.training.bare_loop import mean_losses
-from pipeline.training.stage import builder_for
+from pipeline.training.performance.bare_loop import mean_losses
 from pipeline.training.starting import new_model
-from pipeline.video_input import open_reader
 
 MODELS = list(ARCHITECTURES)
 # Three groups divide unevenly over two ranks, which brings in a filler.
@@ -30,7 +30,7 @@ SHORT = {
     "trainer.steps": 6,
     "stages.all.global_batch_size": 6,
     "stages.all.group_size": 2,
-    "stages.all.groups_per_pass": 3,
+    "stages.all.groups_per_micro_batch": 3,
     "stages.all.learning_rate": 2e-4,
     "trainer.accelerator": "cpu",
     "trainer.workers": 0,
@@ -106,21 +106,21 @@ class Bench:
     def reader(self):
         return open_reader(self.saved.spec, self.shards)
 
-    def builder(self, objectives=None, **data):
+    def collator(self, objectives=None, **data):
         data = replace(self.recipe.data_in(self.stage), **data)
-        return builder_for(self.recipe, data, self.saved, self.reader, objectives or self.objectives)
+        return collator_for(self.recipe, data, self.saved, self.reader, objectives or self.objectives)
 
-    def groups(self, builder, size, seed=0):
+    def groups(self, collator, size, seed=0):
         """Every record once, in groups of `size` samples."""
-        samples = [builder.sample(stored, np.random.default_rng([seed, n])) for n, stored in enumerate(self.shards)]
+        samples = [collator.sample(stored, np.random.default_rng([seed, n])) for n, stored in enumerate(self.shards)]
         return [samples[first : first + size] for first in range(0, len(samples) - size + 1, size)]
 
     @torch.no_grad()
     def mean_losses(self, network, rounds=2):
         """Each objective's loss over these shards, in groups of the recipe's size."""
-        builder, size = self.builder(), self.recipe.stages[self.stage].group_size
-        groups = [group for seed in range(rounds) for group in self.groups(builder, size, seed)]
-        rows = [our_losses(network, self.objectives, builder.collate([group])) for group in groups]
+        collator, size = self.collator(), self.recipe.stages[self.stage].group_size
+        groups = [group for seed in range(rounds) for group in self.groups(collator, size, seed)]
+        rows = [our_losses(network, self.objectives, collator.collate([group])) for group in groups]
         return {name: float(np.mean([row[name] for row in rows])) for name in self.objectives}
 
 

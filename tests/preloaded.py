@@ -4,11 +4,11 @@ import gc
 
 import wandb  # noqa: F401
 
-import pipeline.models.univl.module
-import pipeline.training.job
-import pipeline.training.zero
+import pipeline.jobs.job
+import pipeline.models.univl.architecture
+import pipeline.training.parallelism.zero
 import tests.ranks  # noqa: F401
-from pipeline.devices import pick_device
+from pipeline.core.devices import pick_device
 
-pipeline.training.zero.import_deepspeed(pick_device("cpu"))
+pipeline.training.parallelism.zero.import_deepspeed(pick_device("cpu"))
 gc.freeze()

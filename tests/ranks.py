@@ -12,8 +12,8 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from datamodules.parallel import die_with_parent
-from launch.local import reserved_port
+from datamodules.workers.parallel import die_with_parent
+from launch.processes.local import reserved_port
 from tests.support import saved_steps, train_toy, wait_for
 
 STRATEGIES = {
@@ -24,7 +24,7 @@ STRATEGIES = {
     "zero3": {"trainer.strategy": "deepspeed", "trainer.zero_stage": 3},
 }
 NO_DROPOUT = {"model.dropout": 0}
-ACCUMULATE = {"stages.all.groups_per_pass": 1}
+ACCUMULATE = {"stages.all.groups_per_micro_batch": 1}
 
 
 @dataclass
@@ -140,7 +140,7 @@ class KillWhileSaving(AtStep):
         self.step -= 1
 
     def act(self, module):
-        from pipeline.training import checkpoint_writer
+        from pipeline.checkpoint import writer as checkpoint_writer
 
         checksum, folder = checkpoint_writer.checksum, f"step-{self.step + 1:08d}"
         checkpoint_writer.checksum = lambda path: (

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pipeline.layers import graphs
-from pipeline.training import gradients
+from pipeline.distributed import gradients
+from pipeline.layers.runtime import graphs
 
 
 class _Recording(TorchDispatchMode):

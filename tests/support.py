@@ -11,13 +11,13 @@ import torch
 
 import pipeline
 from datamodules import Caption, Record
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, write_shard
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
 from launch.cli import main
-from launch.local import vidlang_command
-from pipeline.training.checkpoint_format import WEIGHTS, read_tensors
-from pipeline.training.checkpoint_store import CheckpointStore
-from pipeline.training.optimizer import MOMENTS
+from launch.processes.local import vidlang_command
+from pipeline.checkpoint.format import WEIGHTS, read_tensors
+from pipeline.checkpoint.store import CheckpointStore
+from pipeline.core.weights import MOMENTS
 
 WORDS = ["chop", "onion", "stir", "the", "pan", "add", "salt", "now", "slowly", "pour", "water", "mix", "it", "well"]
 TOY_EXTRACTOR = Extractor("toy", "drawn", 12)
@@ -32,7 +32,7 @@ TOY = {
     "stages.joint.steps": 8,
     "stages.all.global_batch_size": 10,
     "stages.all.group_size": 2,
-    "stages.all.groups_per_pass": 5,
+    "stages.all.groups_per_micro_batch": 5,
     "trainer.accelerator": "cpu",
     "trainer.workers": 0,
     "trainer.log_every": 1,

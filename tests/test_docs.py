@@ -11,9 +11,8 @@ import pytest
 from launch.arguments import build_parser
 from launch.cli import split_overrides
 from pipeline import load_recipe
-from pipeline.config.recipe import shipped_recipes
-from pipeline.config.task import TaskConfig
-from pipeline.tasks.registry import TASKS
+from pipeline.config.task import TASKS, TaskConfig
+from pipeline.recipe_loading import shipped_recipes
 from tests.every_model import MODELS
 
 ROOT = Path(__file__).parents[1]
@@ -49,9 +48,9 @@ def test_the_commands_shown_are_ones_that_the_parser_takes():
         assert build_parser().parse_args(split_overrides(shlex.split(command, comments=True))[0]).command
 
 
-def test_the_python_example_runs(drawn, tmp_path, monkeypatch, capsys):
-    shutil.copytree(drawn.parent, tmp_path / "videos")
-    shutil.copy(drawn, tmp_path)
+def test_the_python_example_runs(synthetic, tmp_path, monkeypatch, capsys):
+    shutil.copytree(synthetic.parent, tmp_path / "videos")
+    shutil.copy(synthetic, tmp_path)
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL)[1], {})
     assert "R@10" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from pipeline.training.tracking import Tracker, sender
+from pipeline.tracking import Tracker, sender
 
 QUICK = {"_REQUEST_SECONDS": 1, "_INIT_SECONDS": 1, "_FINISH_SECONDS": 1, "_CHECK_SECONDS": 0.1, "_LAG_SECONDS": 0.2}
 # WandbConfig's module imports torch, which would take most of a process's time.

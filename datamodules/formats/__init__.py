@@ -4,39 +4,23 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
-from datamodules.errors import UserError
-from datamodules.formats import (
+from datamodules.core.errors import UserError
+from datamodules.core.record import Source
+from datamodules.formats import folders, howto100m, subtitles, table
+from datamodules.formats.actions import ava, charades, coin, crosstask, hmdb51, kinetics, salads, ucf101
+from datamodules.formats.captions import (
     activitynet_captions,
-    audioset,
-    ava,
-    charades,
-    cmu_mosi,
-    coin,
-    crosstask,
     didemo,
-    esc50,
-    folders,
-    hmdb51,
-    how2,
-    howto100m,
-    kinetics,
     lsmdc,
     msrvtt,
-    msrvtt_qa,
     msvd,
     pictures,
-    salads,
-    subtitles,
-    table,
     tgif,
-    tgif_qa,
-    tv,
-    ucf101,
-    violin,
     webvid,
     youcook2,
 )
-from datamodules.record import Source
+from datamodules.formats.questions import how2, msrvtt_qa, tgif_qa, tv, violin
+from datamodules.formats.sound import audioset, cmu_mosi, esc50
 
 __all__ = ["FORMATS", "Reader", "read_annotations"]
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Label, Source
 from datamodules.formats.common.drafts import Draft
 from datamodules.formats.common.files import list_files
 from datamodules.formats.common.splits import SPLIT_WORD, in_split, refuse_split
 from datamodules.formats.common.videos import AUDIO_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
-from datamodules.record import Label, Source
 
 
 def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]:

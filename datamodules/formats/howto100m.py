@@ -4,7 +4,8 @@ import posixpath
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Label, Source
 from datamodules.formats.common.classes import Classes
 from datamodules.formats.common.drafts import Draft
 from datamodules.formats.common.files import content_suffix, list_files
@@ -14,7 +15,6 @@ from datamodules.formats.common.splits import refuse_split
 from datamodules.formats.common.tables import has_columns, read_delimited
 from datamodules.formats.common.times import parse_seconds, uses_decimal_comma
 from datamodules.formats.common.videos import VideoFolder, strip_video_suffix
-from datamodules.record import Label, Source
 
 _COLUMNS = ("start", "end", "text")
 _LIST_PREFIX = "howto100m_v"

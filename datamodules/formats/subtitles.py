@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Source
 from datamodules.formats.common.cues import read_cues
 from datamodules.formats.common.drafts import Draft
 from datamodules.formats.common.files import list_files
 from datamodules.formats.common.splits import refuse_split
 from datamodules.formats.common.videos import VideoFolder, strip_video_suffix
-from datamodules.record import Source
 
 _log = logging.getLogger(__name__)
 

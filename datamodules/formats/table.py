@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Source
 from datamodules.formats.common.drafts import Drafts
 from datamodules.formats.common.rows import Row
 from datamodules.formats.common.splits import match_split
 from datamodules.formats.common.times import uses_decimal_comma
 from datamodules.formats.common.videos import VideoFolder, has_video_suffix, strip_video_suffix
 from datamodules.formats.table_fields import Layout, add_row
-from datamodules.record import Source
 
 _URL_OR_DRIVE = re.compile(r"[a-z][a-z0-9+]*://|[a-z]:/", re.IGNORECASE)
 

@@ -5,12 +5,12 @@ import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Label, Span
 from datamodules.formats.common.drafts import NO_QUESTION, Draft, as_text
 from datamodules.formats.common.rows import Row
 from datamodules.formats.common.tables import column_name, has_columns, read_headerless, read_table
 from datamodules.formats.common.times import is_no_time
-from datamodules.record import Label, Span
 
 CONTENT = ("caption", "label", "question", "statement", "score", "subtitle", "options")
 _PLAIN = (

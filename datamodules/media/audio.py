@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from datamodules.errors import BadSample
-from datamodules.heartbeat import beat
-from datamodules.limits import require_duration
-from datamodules.media.integrity import require_complete
+from datamodules.core.errors import BadSample
+from datamodules.core.limits import require_duration
+from datamodules.media.decoding.integrity import require_complete
+from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.picture import is_picture
 from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
-from datamodules.media.track import VideoTrack
+from datamodules.workers.heartbeat import beat
 
 if TYPE_CHECKING:
     from av import AudioFrame

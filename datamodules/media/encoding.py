@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from datamodules.errors import BadSample, UserError
+from datamodules.core.errors import BadSample, UserError
 from datamodules.media.audio import mono_blocks
-from datamodules.media.decoders import probe
-from datamodules.media.orientation import UPRIGHT, Orientation
-from datamodules.media.selection import frames_on_screen
+from datamodules.media.decoding.decoders import probe
+from datamodules.media.decoding.orientation import UPRIGHT, Orientation
+from datamodules.media.decoding.selection import frames_on_screen
+from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.source import Source
-from datamodules.media.track import VideoTrack
 from datamodules.media.video import VideoInfo
 from datamodules.media.writer import TICKS_PER_SECOND, Sound, write_mp4
 

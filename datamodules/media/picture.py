@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from datamodules.errors import BadSample
-from datamodules.limits import require_resolution
+from datamodules.core.errors import BadSample
+from datamodules.core.limits import require_resolution
 from datamodules.media.source import PICTURE_SIGNATURES, Source
 from datamodules.media.video import Video, VideoInfo
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
-from datamodules.errors import BadSample
-from datamodules.heartbeat import waiting_for_storage
-from datamodules.limits import require_size
+from datamodules.core.errors import BadSample
+from datamodules.core.limits import require_size
+from datamodules.workers.heartbeat import waiting_for_storage
 
 if TYPE_CHECKING:
     from av import VideoStream

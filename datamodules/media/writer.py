@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from datamodules.heartbeat import beat
+from datamodules.workers.heartbeat import beat
 
 if TYPE_CHECKING:
     from av import VideoFrame

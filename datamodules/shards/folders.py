@@ -15,25 +15,25 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from datamodules.errors import AccessDenied, BadSample, StorageError, StorageOutage, UserError
-from datamodules.heartbeat import giving_way
-from datamodules.lazy import lazy
+from datamodules.core.errors import AccessDenied, BadSample, StorageError, StorageOutage, UserError
+from datamodules.core.lazy import lazy
+from datamodules.core.progress import with_progress
+from datamodules.core.redaction import without_secrets
+from datamodules.io import storage
+from datamodules.io.outages import in_threads
+from datamodules.io.storage import Stat
 from datamodules.media import VideoInfo, open_video
-from datamodules.parallel import ordered_map
-from datamodules.progress import with_progress
-from datamodules.redaction import without_secrets
-from datamodules.shards import storage
 from datamodules.shards.foreign import ForeignRecord, KeptIndex, Summary
-from datamodules.shards.index import ShardIndex, index_location, parse_index
-from datamodules.shards.job import UNFINISHED_NAME
-from datamodules.shards.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, VideoSummary
-from datamodules.shards.order import MAX_LANES, WINDOW_SHARDS
-from datamodules.shards.outages import in_threads
-from datamodules.shards.storage import Stat
+from datamodules.shards.format.index import ShardIndex, index_location, parse_index
+from datamodules.shards.format.job import UNFINISHED_NAME
+from datamodules.shards.format.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, VideoSummary
+from datamodules.shards.format.writer import Problem
+from datamodules.shards.ordering.order import MAX_LANES, WINDOW_SHARDS
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.stores import MISSING, Store
 from datamodules.shards.tars import Tar
-from datamodules.shards.writer import Problem
+from datamodules.workers.heartbeat import giving_way
+from datamodules.workers.parallel import ordered_map
 
 log = logging.getLogger("vidlang")
 

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from datamodules.errors import BadSample, UserError
-from datamodules.files import parse_versioned
-from datamodules.lazy import lazy
+from datamodules.core.errors import BadSample, UserError
+from datamodules.core.files import parse_versioned
+from datamodules.core.lazy import lazy
+from datamodules.core.record import Caption, Record
+from datamodules.core.skimming import Outline
+from datamodules.io import cache
+from datamodules.io.storage import Stat
 from datamodules.media import open_video
-from datamodules.record import Caption, Record
-from datamodules.shards import cache
-from datamodules.shards.index import ShardIndex
-from datamodules.shards.manifest import ShardEntry
+from datamodules.shards.format.index import ShardIndex
+from datamodules.shards.format.manifest import ShardEntry
+from datamodules.shards.format.writer import Problem
 from datamodules.shards.scanning import scan
-from datamodules.shards.storage import Stat
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.stores import PipeStore, Store
-from datamodules.shards.writer import Problem
-from datamodules.skimming import Outline
 
 FORMAT, FORMAT_VERSION = "vidlang-tar-index", 1
 _CAPTION_FIELDS = ("caption", "captions", "text", "txt")

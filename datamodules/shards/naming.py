@@ -6,8 +6,9 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from datamodules.errors import UserError
-from datamodules.shards import piped, storage
+from datamodules.core.errors import UserError
+from datamodules.io import storage
+from datamodules.shards import piped
 from datamodules.shards.stores import PipeStore, Store
 
 _SEPARATOR = re.compile(r"::(?![\da-fA-F:]*\])")  # Not that of an IPv6 address.

@@ -16,13 +16,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from datamodules.errors import BadSample, UserError, VidlangError
-from datamodules.files import published
-from datamodules.heartbeat import giving_way, waiting_for_storage
-from datamodules.shards import cache, storage
-from datamodules.shards.failures import CommandFailed
-from datamodules.shards.index import Checksums, Members
+from datamodules.core.errors import BadSample, UserError, VidlangError
+from datamodules.core.files import published
+from datamodules.io import cache, storage
+from datamodules.io.failures import CommandFailed
+from datamodules.shards.format.index import Checksums, Members
 from datamodules.shards.tars import Tar
+from datamodules.workers.heartbeat import giving_way, waiting_for_storage
 
 PREFIX = "pipe:"
 _CHUNK_BYTES = 2**20

@@ -5,13 +5,13 @@ import tarfile
 from collections import defaultdict
 from typing import NamedTuple
 
-from datamodules.errors import BadSample, UserError
+from datamodules.core.errors import BadSample, UserError
+from datamodules.core.limits import require_size
 from datamodules.formats.common.videos import VIDEO_SUFFIXES
-from datamodules.limits import require_size
+from datamodules.io import storage
 from datamodules.media import PICTURE_EXTENSIONS
-from datamodules.shards import storage
-from datamodules.shards.index import Members
-from datamodules.shards.writer import Problem, key_for
+from datamodules.shards.format.index import Members
+from datamodules.shards.format.writer import Problem, key_for
 
 _VIDEO_EXTENSIONS = frozenset(suffix[1:] for suffix in VIDEO_SUFFIXES)
 _TEXT_EXTENSIONS = ("txt", "json")

@@ -9,13 +9,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from datamodules.errors import UserError
-from datamodules.redaction import without_secrets
+from datamodules.core.errors import UserError
+from datamodules.core.redaction import without_secrets
 from datamodules.shards.folders import ShardFolder, open_folder
-from datamodules.shards.manifest import Extractor, ShardEntry, StreamKind, VideoSummary
-from datamodules.shards.mixture import CYCLE, MixedOrder, slots_for
+from datamodules.shards.format.manifest import Extractor, ShardEntry, StreamKind, VideoSummary
 from datamodules.shards.naming import datasets_in, stores_in
-from datamodules.shards.order import Order, RecordOrder
+from datamodules.shards.ordering.mixture import CYCLE, MixedOrder, slots_for
+from datamodules.shards.ordering.order import Order, RecordOrder
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.stores import Store
 

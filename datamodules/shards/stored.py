@@ -10,15 +10,15 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from datamodules.errors import BadSample
-from datamodules.lazy import lazy
-from datamodules.record import Caption, Record, Skimmed
-from datamodules.shards import storage
-from datamodules.shards.checksums import VerifiedMember, require_intact
-from datamodules.shards.index import Checksums, Members
-from datamodules.shards.manifest import Extractor
+from datamodules.core.errors import BadSample
+from datamodules.core.lazy import lazy
+from datamodules.core.record import Caption, Record, Skimmed
+from datamodules.core.skimming import Outline, parse_json, parse_narration, skim
+from datamodules.io import storage
+from datamodules.shards.format.checksums import VerifiedMember, require_intact
+from datamodules.shards.format.index import Checksums, Members
+from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.tars import NPY_HEADER_BYTES, Tar
-from datamodules.skimming import Outline, parse_json, parse_narration, skim
 
 # Source bytes keep their container, so a video member is whichever is none of these.
 _OTHER_MEMBERS = ("json", ".npy", "txt")

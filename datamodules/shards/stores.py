@@ -6,11 +6,12 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
-from datamodules.errors import AccessDenied, UserError
-from datamodules.shards import hub, piped, storage
-from datamodules.shards.manifest import MANIFEST_NAME
-from datamodules.shards.outages import in_threads
-from datamodules.shards.storage import Stat
+from datamodules.core.errors import AccessDenied, UserError
+from datamodules.io import hub, storage
+from datamodules.io.outages import in_threads
+from datamodules.io.storage import Stat
+from datamodules.shards import piped
+from datamodules.shards.format.manifest import MANIFEST_NAME
 from datamodules.shards.tars import RemoteTar, Tar
 
 MISSING = "is missing"

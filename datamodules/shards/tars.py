@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
-from datamodules.heartbeat import waiting_for_storage
-from datamodules.lazy import lazy
-from datamodules.pending_reads import reading
-from datamodules.shards import cache, storage
-from datamodules.shards.index import Checksums, Members
+from datamodules.core.lazy import lazy
+from datamodules.io import cache, storage
+from datamodules.shards.format.index import Checksums, Members
+from datamodules.workers.heartbeat import waiting_for_storage
+from datamodules.workers.pending_reads import reading
 
 NPY_HEADER_BYTES = 128
 _HEAD_BYTES = 2**16

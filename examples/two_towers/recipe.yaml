@@ -6,7 +6,7 @@ stages:
     steps: 200
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.002
     objectives: {mil_nce: 1, mlm: 0.5}
     global_negatives: [mil_nce]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import pipeline
 from datamodules import draw_bag
-from pipeline import Encoder, Losses, Pattern, Placement, Targets, TextEncoder, TiedHead, Work, pack
+from pipeline import AttentionMask, Encoder, Losses, PositionEmbeddings, Targets, TextEncoder, TiedHead, Work, pack
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Sample:
 class Batch:
     ids: Tensor
     masked_ids: Tensor
-    text: Pattern
+    text: AttentionMask
     video: Tensor
-    frames: Pattern
+    frames: AttentionMask
     words: Targets
 
 
-class Builder(pipeline.Builder):
+class Collator(pipeline.Collator):
     """Runs in loader workers, and draws only from `rng`."""
 
     def sample(self, stored: Any, rng: np.random.Generator) -> Sample:
@@ -63,7 +63,7 @@ class Builder(pipeline.Builder):
         (ids, tokens), (video, frames) = pack([s.ids for s in samples]), pack([s.video for s in samples])
         masked_ids, _ = pack([s.masked_ids for s in samples])
         words = Targets.at([s.selected for s in samples], [s.ids for s in samples], len(groups))
-        return Batch(ids, masked_ids, Pattern.full(tokens), video, Pattern.full(frames), words)
+        return Batch(ids, masked_ids, AttentionMask.full(tokens), video, AttentionMask.full(frames), words)
 
 
 class TwoTowers(pipeline.Network):
@@ -71,18 +71,18 @@ class TwoTowers(pipeline.Network):
         super().__init__(config, vocabulary_size, feature_width)
         self.text_encoder = TextEncoder(config, vocabulary_size, config.text_positions, config.text_layers)
         self.projection = nn.Linear(feature_width, config.width)
-        self.placement = Placement(config, positions=512)
+        self.placement = PositionEmbeddings(config, positions=512)
         self.video_encoder = Encoder(config, config.video_layers)
         self.word_head = TiedHead(config, self.text_encoder.words.weight)
         self.apply(pipeline.initialise_like_bert)
 
     # With these two methods, validation and `vidlang evaluate retrieval` work.
-    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        return self._pool(self.text_encoder(ids, pattern), pattern)
+    def embed_text(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        return self._pool(self.text_encoder(ids, mask), mask)
 
-    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
-        frames = self.placement(self.projection(self.features(video)), pattern.queries.position)
-        return self._pool(self.video_encoder(frames, pattern), pattern)
+    def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
+        frames = self.placement(self.projection(self.features(video)), mask.queries.position)
+        return self._pool(self.video_encoder(frames, mask), mask)
 
     def losses(self, batch: Batch, objectives: Collection[str]) -> Losses:
         losses = Losses({}, {})
@@ -106,14 +106,14 @@ class TwoTowers(pipeline.Network):
         flops += self.video_encoder.flops(batch.frames) if "mil_nce" in objectives else 0
         return Work(len(batch.ids) + len(batch.video), 3 * flops + self.backbone_flops(batch.video))
 
-    def _pool(self, states: Tensor, pattern: Pattern) -> Tensor:
-        return F.normalize(pattern.queries.mean(states), dim=1) * self.config.temperature**-0.5
+    def _pool(self, states: Tensor, mask: AttentionMask) -> Tensor:
+        return F.normalize(mask.queries.mean(states), dim=1) * self.config.temperature**-0.5
 
 
-class TwoTowersModule(pipeline.PretrainingModule):
+class TwoTowersArchitecture(pipeline.Architecture):
     network_class = TwoTowers
     config_class = Config
     data_class = Data
-    builder_class = Builder
+    collator_class = Collator
     objectives = ("mil_nce", "mlm")
     contrastive = ("mil_nce",)

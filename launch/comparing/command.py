@@ -10,17 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import UserError
-from datamodules.files import make_writable_folder, publish
-from launch import exit_codes, slurm
-from launch.allocation import allocation
+from datamodules.core.errors import UserError
+from datamodules.core.files import make_writable_folder, publish
+from launch import exit_codes
 from launch.comparing.jobs import Job, jobs_of
 from launch.comparing.plan import DATA_KEYS, load_plan
 from launch.comparing.report import REPORT_NAME, write_report
 from launch.comparing.results import markdown
 from launch.comparing.running import Slot, local_slots, run_jobs
-from launch.local import vidlang_command
-from pipeline.training.run_folder import RunFolder
+from launch.processes.allocation import allocation
+from launch.processes.local import vidlang_command
+from launch.subcommands import slurm
+from pipeline.runs.run_folder import RunFolder
 
 log = logging.getLogger("vidlang")
 

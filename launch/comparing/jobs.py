@@ -10,10 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from datamodules.files import publish
+from datamodules.core.files import publish
 from datamodules.shards.shardset import ShardSet
 from launch.comparing.plan import Entry, Plan, Training, Trial
-from pipeline.naming import RESULT_NAME
+from pipeline.core.naming import RESULT_NAME
 
 _FINISHED_NAME, _FAILURE_NAME = "finished.txt", "failure.txt"
 _LEAST_POINTS = 20

@@ -10,12 +10,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.parsing import flatten, parse_section, require_known, require_mapping
-from pipeline.config.recipe import PLANS_FOLDER, Recipe, load_recipe, read_yaml
+from pipeline.config.schema import Recipe
 from pipeline.config.sections import require_at_least
-from pipeline.config.task import TaskConfig
-from pipeline.tasks.registry import TASKS
+from pipeline.config.task import TASKS, TaskConfig
+from pipeline.recipe_loading import PLANS_FOLDER, load_recipe, read_yaml
 
 DATA_KEYS = ("shards", "val_shards", "test_shards")
 _PLAN_KEYS = ("models", "data", "budget", "seeds", "overrides", "tasks", "group")

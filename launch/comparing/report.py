@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from datamodules.files import publish
+from datamodules.core.files import publish
 from launch.comparing import plots
 from launch.comparing.jobs import Job, Step
 from launch.comparing.results import (

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from launch.comparing.jobs import Job, Step
+from pipeline.runs.run_folder import METRICS_NAME
 from pipeline.tasks.evaluation import RESULT_NAME
 from pipeline.tasks.registry import find_task
-from pipeline.training.run_folder import METRICS_NAME
 
 FORMAT_VERSION = 1
 _NOT_SCORES = ("chance", "queries", "clips", "unreadable", "task", "baseline", "protocol", "format", "version")

@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from datamodules.errors import UserError
-from datamodules.parallel import available_cores, die_with_parent
+from datamodules.core.errors import UserError
+from datamodules.workers.parallel import available_cores, die_with_parent
 from launch import exit_codes
 from launch.comparing.jobs import Job, Step
-from launch.local import vidlang_command
-from pipeline.training.signals import stop_signals
+from launch.processes.local import vidlang_command
+from pipeline.distributed.signals import stop_signals
 
 log = logging.getLogger("vidlang")
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from datamodules.errors import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones.deterministic import DeterministicGradients
 
 Layout = Literal["image", "video", "stacked", "bytes"]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from datamodules.errors import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones.hub import load_whole, loading, weights_label
 
 CAPTIONER_WEIGHTS = "Salesforce/blip-image-captioning-base"

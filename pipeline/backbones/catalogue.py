@@ -8,14 +8,14 @@ from pathlib import Path
 
 from torch import nn
 
-from datamodules.errors import UserError
-from datamodules.shards.manifest import NO_WEIGHTS, Extractor
+from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import NO_WEIGHTS, Extractor
 from pipeline.backbones.backbone import Backbone, Layout
 from pipeline.backbones.colours import Colours
 from pipeline.backbones.own import OwnBackbone, installed, installed_names
 from pipeline.backbones.side_by_side import side_by_side
-from pipeline.naming import require_weights_file
-from pipeline.weights import read_foreign_weights
+from pipeline.core.naming import require_weights_file
+from pipeline.core.weights import read_foreign_weights
 
 TORCHVISION_VIDEO_MODELS = ("s3d", "r3d_18", "mc3_18", "r2plus1d_18")
 TORCHVISION_IMAGE_MODELS = tuple(f"torchvision/resnet{depth}" for depth in (18, 34, 50, 101, 152))

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.errors import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones.catalogue import RANDOM, download_failed, file_label, load_weights_file
 from pipeline.backbones.hub import load_whole, loading, weights_label
+from pipeline.core.weights import read_foreign_weights
 from pipeline.streams.colour_regions import COLOUR_REGIONS, find_colour_regions
 from pipeline.streams.detected import Regions, with_areas
 from pipeline.streams.wording import BACKGROUND
-from pipeline.weights import read_foreign_weights
 
 FASTER_RCNN_MODELS = (
     "fasterrcnn_resnet50_fpn",

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.backbones.catalogue import file_label
 
 

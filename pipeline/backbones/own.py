@@ -6,7 +6,7 @@ from importlib import metadata
 
 from torch import nn
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 
 ENTRY_POINTS = "vidlang.backbones"
 """The group under which an installed package offers an `OwnBackbone`. Stored files hold only its name."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones.backbone import Backbone
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.sections import require_at_least
 
 Kernel = Literal["auto", "sdpa", "flash", "flex"]

@@ -8,7 +8,7 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 
 T = TypeVar("T")
 

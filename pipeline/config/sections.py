@@ -8,9 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.renaming import alias_of
 from datamodules.media import DECODERS, DEFAULT_DECODER, Encoding
-from datamodules.parallel import DEADLINE_SECONDS, RECORDS_IN_FLIGHT
+from datamodules.workers.parallel import DEADLINE_SECONDS, RECORDS_IN_FLIGHT
+
+FORMER_STAGE_KEYS = {"groups_per_pass": "groups_per_micro_batch"}
+"""Released spellings, which recipes, overrides and stored runs may still use."""
 
 
 def require_at_least(section: object, prefix: str, **floors: float) -> None:
@@ -87,7 +91,7 @@ class Stage:
     learning_rate: float
     objectives: dict[str, float]
     """Weights. Zero turns an objective off."""
-    groups_per_pass: int | None = None
+    groups_per_micro_batch: int | None = None
     """None is as many as fit on a GPU, and 1 on a CPU."""
     global_negatives: list[str] = field(default_factory=list)
     """Contrastive objectives whose negatives are the whole step's records instead of one group's."""
@@ -98,10 +102,11 @@ class Stage:
     decay_to: float = 0.0
     """The share of the peak rate at which the decay ends."""
     tasks: dict[str, float] = field(default_factory=dict)
-    """Each step trains one of these, drawn by their shares. A task is objectives joined by `+`, and an objective that
+    """Each step trains one of these, sampled by their shares. A task is objectives joined by `+`, and an objective that
     is in none trains in every step."""
     data: dict[str, Any] = field(default_factory=dict)
     """Keys of the `data` section that differ in this stage."""
+    groups_per_pass = alias_of("groups_per_micro_batch")
 
     def __post_init__(self) -> None:
         require_at_least(self, "a stage's ", steps=0, learning_rate=0, warmup=0, decay_to=0)
@@ -111,21 +116,21 @@ class Stage:
     @property
     def weights(self) -> dict[str, float]:
         """Of the objectives that any step trains."""
-        drawn = {name for names in self._tasks() for name in names}
-        return {name: w for name, w in self.objectives.items() if w and (name in drawn or name not in self.in_tasks)}
+        sampled = {name for names in self._tasks() for name in names}
+        return {name: w for name, w in self.objectives.items() if w and (name in sampled or name not in self.in_tasks)}
 
     @property
     def in_tasks(self) -> set[str]:
         return {name.strip() for task in self.tasks for name in task.split("+")}
 
     def weights_at(self, seed: int, step: int) -> dict[str, float]:
-        """Of the objectives that the run's step after `step` trains: the same on every rank and in every pass."""
+        """Of the objectives that the run's step after `step` trains, alike on every rank and in every micro-batch."""
         if not (tasks := self._tasks()):
             return self.weights
         shares = np.array(list(tasks.values()))
         # The last key sets this stream apart from those of the records, which are keyed by (seed, position).
-        drawn = list(tasks)[np.random.default_rng([seed, step, 0, 1]).choice(len(tasks), p=shares / shares.sum())]
-        return self._weights_in(drawn)
+        sampled = list(tasks)[np.random.default_rng([seed, step, 0, 1]).choice(len(tasks), p=shares / shares.sum())]
+        return self._weights_in(sampled)
 
     @property
     def each_task(self) -> list[dict[str, float]]:

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import pkgutil
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.parsing import parse_section
 from pipeline.config.sections import require_at_least
 
 TRAINING_KEYS = ("name", "frozen", "modality", "margin", "answers", "decoder_layers")
 """What a fine-tuned model was built by, which an evaluation therefore cannot change."""
+TASKS = {
+    "retrieval": "search.retrieval:Retrieval",
+    "classification": "labels.classification:Classification",
+    "segmentation": "labels.segmentation:Segmentation",
+    "localisation": "labels.localisation:Localisation",
+    "qa": "language.qa:QuestionAnswering",
+    "captioning": "language.captioning:Captioning",
+    "moments": "search.moments:Moments",
+    "anticipation": "labels.anticipation:Anticipation",
+    "regression": "labels.regression:Regression",
+    "image_retrieval": "search.image_retrieval:ImageRetrieval",
+    "recommendation": "search.recommendation:Recommendation",
+}
+"""Where each lies under `pipeline.tasks`. Recipes and stored files hold only the names."""
+
+
+def require_task(name: str) -> None:
+    if name not in TASKS:
+        raise UserError(f"the task {name!r} is unknown; use one of {', '.join(TASKS)}")
+
+
+def task_class(name: str) -> Any:
+    require_task(name)
+    return pkgutil.resolve_name(f"pipeline.tasks.{TASKS[name]}")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from pipeline.devices import pick_device
+from pipeline.core.devices import pick_device
 
 Status = Literal["ok", "failed", "skipped"]
 

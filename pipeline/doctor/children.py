@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from datamodules.parallel import die_with_parent
+from datamodules.workers.parallel import die_with_parent
 
 _LOG_BYTES = 3000
 _OUTER_FRAMES = re.compile(rb"(most recent call first\):\n(?:  File .*\n){12})(?:  File .*\n)+")

@@ -26,9 +26,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from datamodules.errors import UserError
-from datamodules.parallel import available_cores
-from datamodules.shards import storage
+from datamodules.core.errors import UserError
+from datamodules.io import storage
+from datamodules.workers.parallel import available_cores
 from pipeline.doctor import board
 from pipeline.doctor.checks import DEVICES, SAVE, Check, Outcome, Trial
 from pipeline.doctor.children import within

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from datamodules.parallel import available_cores
-from pipeline.devices import pick_precision, product_rates
+from datamodules.workers.parallel import available_cores
+from pipeline.core.devices import pick_precision, product_rates
 from pipeline.doctor.checks import Failed, Finding, Skipped, Trial
 
 _TIMED_BYTES = {"gloo": 2**22, "nccl": 2**27}

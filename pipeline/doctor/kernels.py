@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from datamodules.loading import to_device
+from datamodules.workers.loading import to_device
 from pipeline.config.sections import OptimizerConfig
-from pipeline.devices import DTYPES, Precision, autocast, pick_precision
+from pipeline.core.devices import DTYPES, Precision, autocast, pick_precision
 from pipeline.doctor.checks import Failed, Finding, Skipped, Trial
 from pipeline.layers import vocabulary
-from pipeline.layers.attention import Kernel, Pattern, attend, flash_obstacle
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.attention import Kernel, attend, flash_obstacle
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from pipeline.training.optimizer import Adam
 
 TOLERANCE: dict[str, float] = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
@@ -32,12 +33,12 @@ def attention(kernel: Kernel, trial: Trial) -> Finding:
     segments = (tokens.position >= 20).long()
     in_sequence = tokens.sequence[:, None] == tokens.sequence
     cases = {
-        "full": (Pattern.full(tokens), in_sequence),
-        "causal": (Pattern.causal(tokens), in_sequence.tril()),
-        "cross": (Pattern.full(tokens, others), tokens.sequence[:, None] == others.sequence),
-        "segmented": (Pattern.segmented(tokens, segments), in_sequence & (segments[:, None] == segments)),
+        "full": (AttentionMask.full(tokens), in_sequence),
+        "causal": (AttentionMask.causal(tokens), in_sequence.tril()),
+        "cross": (AttentionMask.full(tokens, others), tokens.sequence[:, None] == others.sequence),
+        "segmented": (AttentionMask.segmented(tokens, segments), in_sequence & (segments[:, None] == segments)),
     }
-    # SDPA would serve flash's segments, and flex compiles anew for each kind of pattern.
+    # SDPA would serve flash's segments, and flex compiles anew for each kind of mask.
     names = {"sdpa": list(cases), "flash": ["full", "causal", "cross"], "flex": ["segmented"]}[kernel]
     errors: dict[str, float] = {}
     for name in names:
@@ -47,7 +48,7 @@ def attention(kernel: Kernel, trial: Trial) -> Finding:
 
 
 def _attention_errors(
-    name: str, kernel: Kernel, pattern: Pattern, visible: Tensor, device: torch.device, precision: Precision
+    name: str, kernel: Kernel, mask: AttentionMask, visible: Tensor, device: torch.device, precision: Precision
 ) -> dict[str, float]:
     def written_out(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         scores = torch.einsum("qhd,khd->hqk", query, key) / math.sqrt(_HEAD_WIDTH)
@@ -55,11 +56,11 @@ def _attention_errors(
 
     def by_kernel(*sides: Tensor) -> Tensor:
         query, key, value = (side.to(DTYPES[precision]) for side in sides)
-        return attend(query, key, value, to_device(pattern, device), kernel=kernel)
+        return attend(query, key, value, to_device(mask, device), kernel=kernel)
 
     queries, keys = visible.shape
     shapes = {side: (queries if side == "query" else keys, _HEADS, _HEAD_WIDTH) for side in ("query", "key", "value")}
-    return _errors(f"{name} attention", by_kernel, written_out, _drawn(shapes, precision), device)
+    return _errors(f"{name} attention", by_kernel, written_out, _sampled(shapes, precision), device)
 
 
 def vocabulary_loss(trial: Trial) -> Finding:
@@ -76,7 +77,7 @@ def vocabulary_loss(trial: Trial) -> Finding:
         with autocast(device, precision):
             return vocabulary.word_scores(queries, table / 4, bias, labels.to(device)).cross_entropy
 
-    inputs = _drawn({"queries": (predictions, width), "table": (words, width), "bias": (words,)}, precision)
+    inputs = _sampled({"queries": (predictions, width), "table": (words, width), "bias": (words,)}, precision)
     trial.doing("computing the loss")
     return _verdict(precision, _errors("the loss", sliced, written_out, inputs, device), TOLERANCE[precision])
 
@@ -84,13 +85,13 @@ def vocabulary_loss(trial: Trial) -> Finding:
 def fused_adam(trial: Trial) -> Finding:
     """Three clipped steps, and one between them that must be skipped for an infinite gradient."""
     device, config, rate = trial.device(), OptimizerConfig(), 0.1
-    drawn = _drawn(dict.fromkeys(("weights", "first", "second", "third"), (70001,)), "fp32")
-    start = drawn.pop("weights")
+    sampled = _sampled(dict.fromkeys(("weights", "first", "second", "third"), (70001,)), "fp32")
+    start = sampled.pop("weights")
     weights = start.to(device, copy=True).requires_grad_()
     optimizer = Adam([{"params": [weights], "scale": 1.0, "weight_decay": config.weight_decay}], config)
     expected, mean, square = start, torch.zeros_like(start), torch.zeros_like(start)
     trial.doing("taking steps")
-    for step, gradient in enumerate(drawn.values()):
+    for step, gradient in enumerate(sampled.values()):
         gradient = gradient * (step + 1)  # Adam would not notice if every step were clipped alike.
         for given in [gradient * torch.inf, gradient] if step == 1 else [gradient]:
             weights.grad = given.to(device, copy=True)
@@ -109,7 +110,7 @@ def layers(compile: bool, trial: Trial) -> Finding:
     """A small stack against the plain path. Graphs are tried alone first, so that a broken compiler hides nothing."""
     if (device := trial.device()).type != "cuda":
         raise Skipped("compiling on a CPU takes too long" if compile else "needs a GPU")
-    from pipeline.training import self_check
+    from pipeline.training.performance import self_check
 
     precision, errors = pick_precision("auto", device), {}
     paths = {"the compiled stack": False, "its graph": True} if compile else {"the stack's graph": True}
@@ -123,7 +124,7 @@ def _half_precision(device: torch.device) -> Precision:
     return "bf16" if device.type == "cpu" else pick_precision("auto", device)
 
 
-def _drawn(shapes: Mapping[str, Sequence[int]], precision: Precision) -> dict[str, Tensor]:
+def _sampled(shapes: Mapping[str, Sequence[int]], precision: Precision) -> dict[str, Tensor]:
     """fp32 values that `precision` holds exactly, so that only the kernel's own rounding counts."""
     generator = torch.Generator().manual_seed(0)
     return {

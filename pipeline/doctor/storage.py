@@ -14,14 +14,15 @@ from pathlib import Path
 import numpy as np
 import torch.distributed as dist
 
-from datamodules.loading import RECORDS_IN_FLIGHT
-from datamodules.record import Caption, Record
-from datamodules.shards import piped, storage
+from datamodules.core.record import Caption, Record
+from datamodules.io import storage
+from datamodules.shards import piped
 from datamodules.shards.folders import open_folder
-from datamodules.shards.manifest import MANIFEST_NAME, NO_WEIGHTS, Extractor, Manifest
+from datamodules.shards.format.manifest import MANIFEST_NAME, NO_WEIGHTS, Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
 from datamodules.shards.naming import datasets_in, stores_in
 from datamodules.shards.stores import Store
-from datamodules.shards.writer import encode_features, write_shard
+from datamodules.workers.loading import RECORDS_IN_FLIGHT
 from pipeline.doctor.checks import Failed, Finding, Skipped, Trial
 from pipeline.doctor.hardware import join
 
@@ -122,9 +123,9 @@ def save_and_resume(trial: Trial) -> Finding:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[trial.local_rank] if visible else str(trial.local_rank)
         trial = replace(trial, local_rank=0)
     trial.doing("loading the training code")
-    from pipeline.training.checkpoint_state import folder_name
-    from pipeline.training.job import train
-    from pipeline.training.retention import set_aside
+    from pipeline.checkpoint.retention import set_aside
+    from pipeline.checkpoint.state import folder_name
+    from pipeline.jobs.job import train
 
     device = trial.device()
     if len(members) > 1:
@@ -138,7 +139,7 @@ def save_and_resume(trial: Trial) -> Finding:
         "stages.joint.steps": 0,
         "stages.all.global_batch_size": 2 * len(members),
         "stages.all.group_size": 2,
-        "stages.all.groups_per_pass": 1,
+        "stages.all.groups_per_micro_batch": 1,
         "checkpoint.every": _RESUMED_AFTER,
         "checkpoint.folder": trial.save_location,
         "wandb.mode": "disabled",
@@ -187,9 +188,9 @@ def _write_shards(scratch: Path, records: int, width: int) -> Path:
     def record(number: int) -> tuple[Record, dict[str, bytes]]:
         captions = tuple(Caption(" ".join(rng.choice(words, 4)), at, at + 5) for at in range(0, seconds, 5))
         features = encode_features(rng.standard_normal((seconds, width), np.float32))
-        return Record(f"v{number}", captions, duration=seconds), {"drawn.npy": features}
+        return Record(f"v{number}", captions, duration=seconds), {"synthetic.npy": features}
 
     (folder := scratch / "shards").mkdir()
     entry = write_shard(folder / "shard-000000.tar", map(record, range(records)))
-    Manifest([entry], streams={"drawn": Extractor("drawn", NO_WEIGHTS, width)}).write(folder)
+    Manifest([entry], streams={"synthetic": Extractor("synthetic", NO_WEIGHTS, width)}).write(folder)
     return folder

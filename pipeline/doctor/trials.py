@@ -6,7 +6,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from datamodules.errors import VidlangError
+from datamodules.core.errors import VidlangError
 from pipeline.doctor.checks import Check, Failed, Outcome, Skipped, Trial
 from pipeline.doctor.children import Child
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from pipeline.layers.attention import Pattern
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.transformer import Subset
 
 
@@ -13,7 +13,7 @@ def append_rows(rows: Tensor, lengths: Tensor, longest: int, extra: Tensor) -> J
     """Sequences of these `lengths`, none above `longest`, each followed by its line of `extra` `(sequences, count)`.
 
     `rows` and `extra` are rows of the embedded parts. The result's two parts are the old tokens and the new ones. Its
-    pattern's count of pairs, which serves only for FLOPs, is that of sequences of the mean length.
+    mask's count of pairs, which serves only for FLOPs, is that of sequences of the mean length.
     """
     (sequences, count), old = extra.shape, len(rows)
     tokens, lengths = old + extra.numel(), lengths.long()
@@ -23,9 +23,9 @@ def append_rows(rows: Tensor, lengths: Tensor, longest: int, extra: Tensor) -> J
     new_places = (ends[:, None] - count + _count(count, rows)).flatten()
     joined = rows.new_empty(tokens).index_copy_(0, old_places, rows).index_copy_(0, new_places, extra.flatten())
     visible = packing.real[:, None, None, :]
-    firsts = Pattern(Packing.on_device(torch.ones_like(lengths), sequences, 1), packing, visible, "full", tokens)
-    pattern = Pattern(packing, packing, visible, "full", tokens**2 // sequences)
-    return Joint(joined, pattern, (old_places, new_places), Subset(starts, firsts))
+    firsts = AttentionMask(Packing.on_device(torch.ones_like(lengths), sequences, 1), packing, visible, "full", tokens)
+    mask = AttentionMask(packing, packing, visible, "full", tokens**2 // sequences)
+    return Joint(joined, mask, (old_places, new_places), Subset(starts, firsts))
 
 
 def _count(stop: int, beside: Tensor) -> Tensor:

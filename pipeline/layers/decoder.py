@@ -3,11 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.attention import KeyValueCache, Pattern
-from pipeline.layers.embeddings import Placement
-from pipeline.layers.execution import count_flops
+from pipeline.layers.embeddings import PositionEmbeddings
 from pipeline.layers.heads import TiedHead
-from pipeline.layers.stacks import Memory, StackInputs, run_stack
+from pipeline.layers.kernels.attention import KeyValueCache
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.runtime.execution import count_flops
+from pipeline.layers.runtime.stacks import Memory, StackInputs, run_stack
 from pipeline.layers.transformer import (
     Attention,
     FeedForward,
@@ -26,7 +27,12 @@ class DecoderLayer(Layer):
         self.feedforward = FeedForward(config)
 
     def forward(
-        self, states: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern, cache: KeyValueCache | None = None
+        self,
+        states: Tensor,
+        causal: AttentionMask,
+        memory: Tensor,
+        to_memory: AttentionMask,
+        cache: KeyValueCache | None = None,
     ) -> Tensor:
         states = self.attention(states, states, causal, cache=cache)
         return self.feedforward(self.memory_attention(states, memory, to_memory))
@@ -41,9 +47,9 @@ class Decoder(nn.Module):
     def forward(
         self,
         states: Tensor,
-        causal: Pattern,
+        causal: AttentionMask,
         memory: Tensor,
-        to_memory: Pattern,
+        to_memory: AttentionMask,
         caches: list[KeyValueCache] | None = None,
     ) -> Tensor:
         """Decode flat `(tokens, width)` states. With a cache for each layer, pass one new token a sequence."""
@@ -55,7 +61,7 @@ class Decoder(nn.Module):
             states = layer(states, causal, memory, to_memory, cache)
         return states
 
-    def flops(self, causal: Pattern, to_memory: Pattern) -> int:
+    def flops(self, causal: AttentionMask, to_memory: AttentionMask) -> int:
         tokens = causal.queries.tokens
         own = attention_flops(self.config, causal, tokens, tokens)
         memory = attention_flops(self.config, to_memory, tokens, to_memory.keys.tokens)
@@ -68,16 +74,18 @@ class TextDecoder(nn.Module):
     def __init__(self, config: TransformerConfig, layers: int, words: Tensor, positions: nn.Embedding | int) -> None:
         super().__init__()
         self.words = words
-        self.placement = Placement(config, positions if isinstance(positions, int) else positions.num_embeddings)
+        self.placement = PositionEmbeddings(
+            config, positions if isinstance(positions, int) else positions.num_embeddings
+        )
         if not isinstance(positions, int):
             self.placement.positions.weight = positions.weight
         self.decoder = Decoder(config, layers)
         self.head = TiedHead(config, words)
 
-    def forward(self, ids: Tensor, causal: Pattern, memory: Tensor, to_memory: Pattern) -> Tensor:
+    def forward(self, ids: Tensor, causal: AttentionMask, memory: Tensor, to_memory: AttentionMask) -> Tensor:
         states = self.placement(F.embedding(ids, self.words), causal.queries.position)
         return self.decoder(states, causal, memory, to_memory)
 
-    def flops(self, causal: Pattern, to_memory: Pattern) -> int:
+    def flops(self, causal: AttentionMask, to_memory: AttentionMask) -> int:
         """With the head on every token."""
         return self.decoder.flops(causal, to_memory) + causal.queries.tokens * self.head.flops_per_row

@@ -2,12 +2,13 @@
 
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
-from pipeline.layers.dropout import Dropout
+from datamodules.core.renaming import former_keywords
+from pipeline.layers.kernels.dropout import Dropout
+from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.transformer import Encoder, LayerNorm, TransformerConfig
 
 
-class Placement(nn.Module):
+class PositionEmbeddings(nn.Module):
     """Adds a learned position and, if it has any, a type to each vector, then normalises."""
 
     def __init__(self, config: TransformerConfig, positions: int, types: int = 0) -> None:
@@ -31,8 +32,13 @@ class TextEncoder(nn.Module):
     def __init__(self, config: TransformerConfig, vocabulary_size: int, positions: int, layers: int) -> None:
         super().__init__()
         self.words = nn.Embedding(vocabulary_size, config.width)
-        self.placement = Placement(config, positions, types=2)
+        self.placement = PositionEmbeddings(config, positions, types=2)
         self.encoder = Encoder(config, layers)
 
-    def forward(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        return self.encoder(self.placement(self.words(ids), pattern.queries.position), pattern)
+    @former_keywords(pattern="mask")
+    def forward(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        return self.encoder(self.placement(self.words(ids), mask.queries.position), mask)
+
+
+Placement = PositionEmbeddings
+"""Its former name. Stored weights still call each one `placement`."""

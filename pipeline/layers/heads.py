@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
 from pipeline.layers.vocabulary import word_scores
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing, ranges
+from datamodules.core.renaming import alias_of
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, ranges
 from pipeline.layers.transformer import Subset
 
 Lengths = Sequence[int] | np.ndarray | Tensor
@@ -18,14 +19,15 @@ Lengths = Sequence[int] | np.ndarray | Tensor
 
 @dataclass(frozen=True)
 class Joint:
-    """Each part is embedded as its own flat tensor; `Encoder(torch.cat(parts), joint.pattern, joint.rows)` joins them.
+    """Each part is embedded as its own flat tensor; `Encoder(torch.cat(parts), joint.mask, joint.rows)` joins them.
 
     Positions are added beforehand, so the order of the parts changes nothing but which token comes first.
     """
 
     rows: Tensor
     """For each token of the sequences, its row in the concatenated parts."""
-    pattern: Pattern
+    mask: AttentionMask
+    pattern = alias_of("mask")
     part_rows: tuple[Tensor, ...]
     """For each part, the rows of the encoder's output that hold its tokens, sequence after sequence."""
     firsts: Subset
@@ -47,9 +49,11 @@ class Joint:
         sequences = Packing.of(sizes.sum(1))
         return cls(
             torch.from_numpy(ranges(sources.ravel(), sizes.ravel())),
-            Pattern.full(sequences),
+            AttentionMask.full(sequences),
             tuple(torch.from_numpy(ranges(place, size)) for place, size in zip(places.T, sizes.T, strict=True)),
-            Subset(torch.from_numpy(places[:, 0].copy()), Pattern.full(Packing.of(np.ones(len(sizes))), sequences)),
+            Subset(
+                torch.from_numpy(places[:, 0].copy()), AttentionMask.full(Packing.of(np.ones(len(sizes))), sequences)
+            ),
         )
 
     def split(self, states: Tensor) -> list[Tensor]:

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
-from pipeline.layers.execution import count_flops
 from pipeline.layers.joining import Joint
-from pipeline.layers.stacks import StackInputs, run_stack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.runtime.execution import count_flops
+from pipeline.layers.runtime.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import (
     Attention,
     FeedForward,
@@ -31,13 +31,13 @@ class PreNormLayer(Layer):
         self.feedforward = FeedForward(config)
 
     def forward(
-        self, states: Tensor, pattern: Pattern, keep: Subset | None = None, bias: Tensor | None = None
+        self, states: Tensor, mask: AttentionMask, keep: Subset | None = None, bias: Tensor | None = None
     ) -> Tensor:
         attention, feedforward = self.attention, self.feedforward
         queries = keys = attention.norm(states)
         if keep is not None:
-            states, queries, pattern = states.index_select(0, keep.rows), keys.index_select(0, keep.rows), keep.pattern
-        states = states + attention.branch(*attention.project(queries, keys), pattern, bias=bias)
+            states, queries, mask = states.index_select(0, keep.rows), keys.index_select(0, keep.rows), keep.mask
+        states = states + attention.branch(*attention.project(queries, keys), mask, bias=bias)
         return states + feedforward.branch(feedforward.norm(states))
 
 
@@ -76,22 +76,22 @@ class PreNormEncoder(nn.Module):
         """`(sequences, width)`: the final state of each first token, the only one that the last layer computes."""
         states = parts.index_select(0, joint.rows)
         if self.relative_bias is None:
-            (states,) = run_stack(self.layers, StackInputs(states, joint.pattern, keep=joint.firsts))
+            (states,) = run_stack(self.layers, StackInputs(states, joint.mask, keep=joint.firsts))
         else:
-            bias = self.relative_bias(joint.pattern.keys.longest)
+            bias = self.relative_bias(joint.mask.keys.longest)
             for number, layer in enumerate(self.layers, 1):
                 assert isinstance(layer, Layer)
                 if number < len(self.layers):
-                    states = layer.run(states, joint.pattern, None, bias)
+                    states = layer.run(states, joint.mask, None, bias)
                 else:
-                    states = layer.run(states, joint.pattern, joint.firsts, bias[:, :, :1])
+                    states = layer.run(states, joint.mask, joint.firsts, bias[:, :, :1])
         count_flops(lambda: self.flops(joint), states)
         return self.norm(states)
 
     def flops(self, joint: Joint) -> int:
         """Forward FLOPs of the matrix products on real tokens."""
         return sum(
-            attention_flops(self.config, pattern, pattern.queries.tokens, pattern.keys.tokens)
-            + feedforward_flops(self.config, pattern.queries.tokens)
-            for pattern in [joint.pattern] * (len(self.layers) - 1) + [joint.firsts.pattern]
+            attention_flops(self.config, mask, mask.queries.tokens, mask.keys.tokens)
+            + feedforward_flops(self.config, mask.queries.tokens)
+            for mask in [joint.mask] * (len(self.layers) - 1) + [joint.firsts.mask]
         )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.transformer import TransformerConfig
@@ -198,6 +198,6 @@ class TextWeights:
 
 
 def _bert_name(key: str) -> str:
-    for pattern, replacement in _TO_BERT_NAMES:
-        key = re.sub(pattern, replacement, key)
+    for mask, replacement in _TO_BERT_NAMES:
+        key = re.sub(mask, replacement, key)
     return key

@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from datamodules.core.renaming import former_keywords
 from pipeline.config.model import BERT_STD, TransformerConfig
-from pipeline.layers.attention import KeyValueCache, Pattern, Subset, attend
-from pipeline.layers.buckets import in_buckets
-from pipeline.layers.dropout import Dropout, dropout
-from pipeline.layers.execution import count_flops
-from pipeline.layers.stacks import Layer, StackInputs, run_stack
+from pipeline.layers.kernels.attention import KeyValueCache, attend
+from pipeline.layers.kernels.dropout import Dropout, dropout
+from pipeline.layers.kernels.masks import AttentionMask, Subset
+from pipeline.layers.runtime.buckets import in_buckets
+from pipeline.layers.runtime.execution import count_flops
+from pipeline.layers.runtime.stacks import Layer, StackInputs, run_stack
 
 
 class LayerNorm(nn.LayerNorm):
@@ -40,7 +42,7 @@ class Attention(nn.Module):
         self,
         states: Tensor,
         memory: Tensor,
-        pattern: Pattern,
+        mask: AttentionMask,
         query_rows: Tensor | None = None,
         key_rows: Tensor | None = None,
         cache: KeyValueCache | None = None,
@@ -51,7 +53,7 @@ class Attention(nn.Module):
             query, states = query.index_select(0, query_rows), states.index_select(0, query_rows)
         if key_rows is not None:
             key_value = key_value.index_select(0, key_rows)
-        return self.norm(states + self.branch(query, key_value, pattern, cache))
+        return self.norm(states + self.branch(query, key_value, mask, cache))
 
     def project(self, states: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Queries, and keys with values. Compiled for a GPU, joining the weights is part of casting them, and free."""
@@ -66,7 +68,7 @@ class Attention(nn.Module):
         self,
         query: Tensor,
         key_value: Tensor,
-        pattern: Pattern,
+        mask: AttentionMask,
         cache: KeyValueCache | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
@@ -77,7 +79,7 @@ class Attention(nn.Module):
             query.unflatten(1, (config.heads, -1)),
             key,
             value,
-            pattern,
+            mask,
             dropout=config.attention_dropout if self.training and config.dropout else 0.0,
             bias=bias,
             cache=cache,
@@ -108,19 +110,19 @@ class EncoderLayer(Layer):
         self.feedforward = FeedForward(config)
 
     def forward(
-        self, states: Tensor, pattern: Pattern, rows: Tensor | None = None, keep: Subset | None = None
+        self, states: Tensor, mask: AttentionMask, rows: Tensor | None = None, keep: Subset | None = None
     ) -> Tensor:
         if keep is None:
-            return self.feedforward(self.attention(states, states, pattern, rows, rows))
+            return self.feedforward(self.attention(states, states, mask, rows, rows))
         kept = states.index_select(0, keep.rows if rows is None else rows.index_select(0, keep.rows))
-        return self.feedforward(self.attention(kept, states, keep.pattern, None, rows))
+        return self.feedforward(self.attention(kept, states, keep.mask, None, rows))
 
-    def on_all_tokens(self, states: Tensor, pattern: Pattern) -> Tensor:
-        return self.feedforward(self.attention(states, states, pattern))
+    def on_all_tokens(self, states: Tensor, mask: AttentionMask) -> Tensor:
+        return self.feedforward(self.attention(states, states, mask))
 
 
 class Encoder(nn.Module):
-    in_buckets: Callable[[Any, Tensor, Pattern], Tensor] | None = None
+    in_buckets: Callable[[Any, Tensor, AttentionMask], Tensor] | None = None
     """A caller's own way to run a layer on all tokens, for training at a few fixed shapes. `train` does not set it."""
 
     def __init__(self, config: TransformerConfig, layers: int) -> None:
@@ -128,50 +130,52 @@ class Encoder(nn.Module):
         self.config = config
         self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(layers))
 
+    @former_keywords(pattern="mask")
     def forward(
-        self, states: Tensor, pattern: Pattern, rows: Tensor | None = None, keep: Subset | None = None
+        self, states: Tensor, mask: AttentionMask, rows: Tensor | None = None, keep: Subset | None = None
     ) -> Tensor:
         """Encode flat `(tokens, width)` states.
 
         With `rows`, the sequences are made of those rows of `states`, and a row that many sequences share goes
         through the first layer's projections once. With `keep`, the last layer computes and returns only that subset.
         """
-        inputs = StackInputs(states, pattern, rows, keep)
-        if self.in_buckets and self.training and pattern.kind == "full":
+        inputs = StackInputs(states, mask, rows, keep)
+        if self.in_buckets and self.training and mask.kind == "full":
             output = self._through_in_buckets(inputs, self.in_buckets)
         else:
             (output,) = run_stack(self.layers, inputs)
-        count_flops(lambda: self.flops(pattern, None if rows is None else len(states), keep), output)
+        count_flops(lambda: self.flops(mask, None if rows is None else len(states), keep), output)
         return output
 
-    def _through_in_buckets(self, inputs: StackInputs, run: Callable[[Any, Tensor, Pattern], Tensor]) -> Tensor:
+    def _through_in_buckets(self, inputs: StackInputs, run: Callable[[Any, Tensor, AttentionMask], Tensor]) -> Tensor:
         padded = in_buckets(inputs)
         states = padded.states
         for number, layer in enumerate(self.layers):
             own = padded.at(number, len(self.layers), states)
-            states = run(layer, states, own.pattern) if own.rows is None and own.keep is None else own.through(layer)[0]
-        return states[: (inputs.keep or inputs).pattern.queries.tokens]
+            states = run(layer, states, own.mask) if own.rows is None and own.keep is None else own.through(layer)[0]
+        return states[: (inputs.keep or inputs).mask.queries.tokens]
 
-    def flops(self, pattern: Pattern, shared_rows: int | None = None, keep: Subset | None = None) -> int:
+    @former_keywords(pattern="mask")
+    def flops(self, mask: AttentionMask, shared_rows: int | None = None, keep: Subset | None = None) -> int:
         """Forward FLOPs of the matrix products on real tokens."""
         total = 0
         for number in range(1, len(self.layers) + 1):
             subset = keep if number == len(self.layers) else None
-            seen = subset.pattern if subset else pattern
-            projected = shared_rows if shared_rows and number == 1 else pattern.keys.tokens
+            seen = subset.mask if subset else mask
+            projected = shared_rows if shared_rows and number == 1 else mask.keys.tokens
             total += attention_flops(self.config, seen, seen.queries.tokens if subset else projected, projected)
             total += feedforward_flops(self.config, seen.queries.tokens)
         return total
 
 
-def layer_flops(config: TransformerConfig, pattern: Pattern) -> int:
-    tokens = pattern.queries.tokens
-    return attention_flops(config, pattern, tokens, tokens) + feedforward_flops(config, tokens)
+def layer_flops(config: TransformerConfig, mask: AttentionMask) -> int:
+    tokens = mask.queries.tokens
+    return attention_flops(config, mask, tokens, tokens) + feedforward_flops(config, tokens)
 
 
-def attention_flops(config: TransformerConfig, pattern: Pattern, projected_queries: int, projected_keys: int) -> int:
-    projections = projected_queries + 2 * projected_keys + pattern.queries.tokens
-    return 2 * config.width * (projections * config.width + 2 * pattern.pairs)
+def attention_flops(config: TransformerConfig, mask: AttentionMask, projected_queries: int, projected_keys: int) -> int:
+    projections = projected_queries + 2 * projected_keys + mask.queries.tokens
+    return 2 * config.width * (projections * config.width + 2 * mask.pairs)
 
 
 def feedforward_flops(config: TransformerConfig, tokens: int) -> int:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.layers.execution import by_rows, count_flops, current
+from pipeline.layers.runtime.execution import by_rows, count_flops, current
 
 LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
 """A CPU is fastest while they fit its cache, and a GPU when there are few kernels to launch."""

@@ -14,31 +14,32 @@ from typing import Any, Literal
 
 import torch
 
-from datamodules.batching import BatchPlan
-from datamodules.clip_readers import ClipReader
-from datamodules.errors import UserError
-from datamodules.loading import to_device
+from datamodules.batches.batching import BatchPlan
+from datamodules.batches.clip_readers import ClipReader
+from datamodules.core.errors import UserError
+from datamodules.core.renaming import alias_of
+from datamodules.datamodule import MicroBatch, VideoTextDataModule
 from datamodules.shards.shardset import ShardSet
-from datamodules.training_data import ForwardPass, VideoTextDataModule
-from pipeline.config.recipe import Recipe
-from pipeline.devices import keep_freed_memory, peak_flops, pick_device
-from pipeline.exporting import Location
+from datamodules.workers.loading import to_device
+from pipeline.config.schema import Recipe
+from pipeline.core.devices import keep_freed_memory, peak_flops, pick_device
+from pipeline.distributed.cluster import Cluster
+from pipeline.hub.exporting import Location
+from pipeline.jobs.stage import collators_by_step, trainable_network, training_precision, trials_for
 from pipeline.measuring import memory
-from pipeline.measuring.drawn_shards import draw_shards
-from pipeline.models.registry import find_architecture
-from pipeline.saved_model import SavedModel
-from pipeline.training.bare_loop import BareLoop, seconds_of
-from pipeline.training.choosing import Chooser
-from pipeline.training.cluster import Cluster
-from pipeline.training.fast_path import Offer
-from pipeline.training.stage import builders_by_step, trainable_network, training_precision, trials_for
+from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.models.common.registry import find_architecture
+from pipeline.models.common.saved_model import SavedModel
+from pipeline.models.common.video_input import open_reader, source_of
+from pipeline.training.performance.bare_loop import BareLoop, seconds_of
+from pipeline.training.performance.choosing import Chooser
+from pipeline.training.performance.fast_path import Offer
 from pipeline.training.starting import first_model, recipe_for
-from pipeline.video_input import open_reader, source_of
 
 log = logging.getLogger("vidlang")
 
 _ENDLESS = 10**9
-_MOST_PASSES = 200
+_MOST_MICRO_BATCHES = 200
 _WARM_PASSES = {"cpu": 1, "cuda": 20}
 """A GPU captures a graph for each of the common shapes in these."""
 _BATCHES_AHEAD = 2
@@ -59,9 +60,11 @@ class StageBench:
     """None if no FLOPs were counted, as for a fine-tuned model that has no layers of ours."""
     step_seconds: float
     peak_memory_bytes: int
-    groups_per_pass: int
-    largest_groups_per_pass: int
+    groups_per_micro_batch: int
+    largest_groups_per_micro_batch: int
     """No more than a rank has in a step. Found by trial on a GPU, and estimated on a CPU."""
+    groups_per_pass = alias_of("groups_per_micro_batch")
+    largest_groups_per_pass = alias_of("largest_groups_per_micro_batch")
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ def bench(
     return BenchReport(
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads",
         training_precision(resolved.trainer, device),
-        f"{source_of(reader)} from {shards or 'drawn shards'}",
+        f"{source_of(reader)} from {shards or 'synthetic shards'}",
         resolved.trainer.workers,
         ranks,
         stages,
@@ -127,18 +130,20 @@ class _Rig:
         # On a CPU, a stage of no steps: `bench` is too short to try compiling unless it is asked to.
         choice = Chooser(trials, Offer.of(network, recipe, device, precision), Cluster(device)).choose(steps=0)
         log.info("\n".join([f"{precision} with {choice.path}", *choice.describe()]))
-        plan = replace(plan, groups_per_pass=choice.groups_per_pass)
+        plan = replace(plan, groups_per_micro_batch=choice.groups_per_micro_batch)
         loader_rate = self._loader_rate(plan, seconds)
         if device.type == "cuda":
             with closing(trials):
-                largest = trials.largest_pass(choice.path, groups)
+                largest = trials.largest_micro_batch(choice.path, groups)
             torch.cuda.reset_peak_memory_stats(device)
         loop = BareLoop(network.to(device), settings, recipe.optimizer, precision, choice.path)
         if device.type == "cpu":
-            largest = memory.largest_by_estimate(network, lambda size: loop.forward(*self._pass_of(size)), groups)
-        asked = -(-groups // plan.passes)
-        if largest < asked and (device.type == "cpu" or settings.groups_per_pass):
-            remedy = f"--stages.{self.stage}.groups_per_pass {largest}"
+            largest = memory.largest_by_estimate(
+                network, lambda size: loop.forward(*self._micro_batch_of(size)), groups
+            )
+        asked = -(-groups // plan.micro_batches)
+        if largest < asked and (device.type == "cpu" or settings.groups_per_micro_batch):
+            remedy = f"--stages.{self.stage}.groups_per_micro_batch {largest}"
             remedy = remedy if largest else "--trainer.activation_checkpointing true, or a smaller group_size"
             raise UserError(f"a pass of {asked} groups does not fit in memory here with a margin; use {remedy}")
 
@@ -156,13 +161,13 @@ class _Rig:
             mfu=totals["flops"] / totals["records"] * model_rate / peak_flops(device, precision) or None,
             step_seconds=step_seconds,
             peak_memory_bytes=memory.peak_bytes(device),
-            groups_per_pass=asked,
-            largest_groups_per_pass=largest,
+            groups_per_micro_batch=asked,
+            largest_groups_per_micro_batch=largest,
         )
 
     def _loader_rate(self, plan: BatchPlan, seconds: float) -> float:
         workers = self.recipe.trainer.workers
-        with closing(self._passes(plan, workers)) as passes:
+        with closing(self._micro_batches(plan, workers)) as passes:
             for _ in islice(passes, 1 + _BATCHES_AHEAD * workers):
                 pass
             start, records = time.perf_counter(), 0
@@ -175,14 +180,14 @@ class _Rig:
     def _run_model(self, loop: BareLoop, plan: BatchPlan, seconds: float) -> dict[str, float]:
         """Sums over timed passes. Each is a step of its own, so that a recipe that draws tasks shows their mix."""
         totals = dict.fromkeys(["passes", "records", "tokens", "flops", "seconds", "update"], 0.0)
-        size = -(-plan.groups // (plan.world_size * plan.passes))
-        with closing(self._passes(BatchPlan(size * plan.group_size, plan.group_size, size), 0)) as passes:
-            for number, (one, weights) in enumerate(islice(passes, _MOST_PASSES)):
+        size = -(-plan.groups // (plan.world_size * plan.micro_batches))
+        with closing(self._micro_batches(BatchPlan(size * plan.group_size, plan.group_size, size), 0)) as passes:
+            for number, (one, weights) in enumerate(islice(passes, _MOST_MICRO_BATCHES)):
                 batch = to_device(one.batch, self.device)
                 loop.execution.flops = 0 if loop.network.task else None
                 spent = seconds_of(self.device, loop.accumulate, batch, weights)
                 counted = loop.execution.flops or 0
-                if plan.passes > 1 and not weights.keys().isdisjoint(loop.stage.global_negatives):
+                if plan.micro_batches > 1 and not weights.keys().isdisjoint(loop.stage.global_negatives):
                     spent += seconds_of(self.device, torch.no_grad()(loop.forward), batch, weights)  # Caching.
                 update, work = seconds_of(self.device, loop.update), loop.network.total_work(one.batch, weights)
                 if number >= _WARM_PASSES[self.device.type]:
@@ -194,22 +199,22 @@ class _Rig:
                     break
         return totals
 
-    def _pass_of(self, groups: int) -> tuple[Any, dict[str, float]]:
+    def _micro_batch_of(self, groups: int) -> tuple[Any, dict[str, float]]:
         """With every objective at once, which no step that draws a task exceeds."""
         settings = self.recipe.stages[self.stage]
         whole = replace(self.recipe, stages={self.stage: replace(settings, objectives=settings.weights, tasks={})})
         plan = BatchPlan(groups * settings.group_size, settings.group_size, groups)
-        with closing(replace(self, recipe=whole)._passes(plan, 0)) as passes:
+        with closing(replace(self, recipe=whole)._micro_batches(plan, 0)) as passes:
             one, weights = next(passes)
         return to_device(one.batch, self.device), weights
 
-    def _passes(
+    def _micro_batches(
         self, plan: BatchPlan, workers: int
-    ) -> Generator[tuple[ForwardPass[Any], dict[str, float]], None, None]:
+    ) -> Generator[tuple[MicroBatch[Any], dict[str, float]], None, None]:
         trainer, settings = self.recipe.trainer, self.recipe.stages[self.stage]
         data = VideoTextDataModule(
             self.shards,
-            builders_by_step(self.recipe, self.stage, self.model, self.reader, 0),
+            collators_by_step(self.recipe, self.stage, self.model, self.reader, 0),
             plan,
             steps=_ENDLESS,
             seed=trainer.seed,
@@ -220,4 +225,4 @@ class _Rig:
         )
         with closing(data.train_dataloader()) as loader:
             for number, one in enumerate(loader):
-                yield one, settings.weights_at(trainer.seed, number // plan.passes)
+                yield one, settings.weights_at(trainer.seed, number // plan.micro_batches)

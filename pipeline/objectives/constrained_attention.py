@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from pipeline.config.model import Normalisation
-from pipeline.layers.attention import Pattern, attention_probabilities
-from pipeline.layers.packing import Packing, ranges
+from pipeline.layers.kernels.attention import attention_probabilities
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, ranges
 from pipeline.objectives.targets import Targets
 
 _NEVER_ZERO = 1e-12
@@ -36,7 +37,7 @@ class AttentionBlocks:
 
     query_rows: Tensor
     key_rows: Tensor
-    pattern: Pattern
+    mask: AttentionMask
     cells: Tensor
     """`(2, examples, 3, frames, words)` into the flattened `(queries, longest key)` probabilities: frames as queries,
     then words as queries. A short axis repeats its cells, which changes no maximum."""
@@ -65,7 +66,7 @@ class AttentionBlocks:
         return cls(
             torch.from_numpy(np.repeat(starts, sizes.sum(1)) + places),
             torch.from_numpy(ranges(starts, lengths)),
-            Pattern.full(Packing.of(sizes.sum(1)), Packing.of(lengths)),
+            AttentionMask.full(Packing.of(sizes.sum(1)), Packing.of(lengths)),
             torch.from_numpy(np.stack([frames * longest + places[words], words * longest + places[frames]])),
             frame_weight,
             word_weight,
@@ -83,7 +84,7 @@ def _padded(firsts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, Tensor]:
 def caption_attention(query: Tensor, key: Tensor, blocks: AttentionBlocks) -> Tensor:
     """The paper's u and u' as `(examples, 2, 3, heads)`, from one layer's `(tokens, heads, head width)` projections."""
     query, key = query.index_select(0, blocks.query_rows), key.index_select(0, blocks.key_rows)
-    probabilities = attention_probabilities(query, key, blocks.pattern).transpose(1, 2).flatten(0, 1)
+    probabilities = attention_probabilities(query, key, blocks.mask).transpose(1, 2).flatten(0, 1)
     to_words, to_frames = probabilities.index_select(0, blocks.cells.flatten()).unflatten(0, blocks.cells.shape)
     from_frames = (to_words.amax(2) * blocks.word_weight[..., None]).sum(2)
     from_words = (to_frames.amax(3) * blocks.frame_weight[:, None, :, None]).sum(2)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from datamodules.lazy import lazy
-from pipeline.layers.packing import ranges
+from datamodules.core.lazy import lazy
+from pipeline.layers.kernels.packing import ranges
 from pipeline.tokenizer import TextTokenizer
 
 T = TypeVar("T")

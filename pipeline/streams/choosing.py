@@ -2,8 +2,8 @@
 
 import shlex
 
-from datamodules.errors import UserError
-from datamodules.shards.manifest import StreamKind
+from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import StreamKind
 from datamodules.shards.shardset import ShardSet
 
 AUTO = "auto"

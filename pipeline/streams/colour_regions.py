@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from datamodules.shards.manifest import NO_WEIGHTS, Extractor
+from datamodules.shards.format.manifest import NO_WEIGHTS, Extractor
 from pipeline.streams.colour_names import COLOUR_NAMES, name_pixels
 from pipeline.streams.detected import Regions, with_areas
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.shards.manifest import BOX_WIDTH
+from datamodules.shards.format.manifest import BOX_WIDTH
 
 
 class Regions(NamedTuple):

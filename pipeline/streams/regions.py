@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from datamodules.clip_readers import RowGrid, Span
-from datamodules.errors import BadSample
+from datamodules.batches.clip_readers import RowGrid, Span
+from datamodules.core.errors import BadSample
 from datamodules.media import open_video
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.streams.choosing import TINY, require_video, stored_stream

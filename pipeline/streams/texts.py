@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from datamodules.clip_readers import Span
-from datamodules.record import Caption
-from datamodules.shards.manifest import Extractor
+from datamodules.batches.clip_readers import Span
+from datamodules.core.record import Caption
+from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.streams.choosing import TINY, require_video, stored_stream

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption
 from datamodules.formats.common.files import open_text
-from datamodules.record import Caption
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from pipeline.streams import english
 
 _WORD = r"[^\W\d_]+(?:['-][^\W\d_]+)*"

@@ -1,6 +1,6 @@
 """Dense captions worded from detected regions."""
 
-from datamodules.shards.manifest import NO_WEIGHTS, Extractor
+from datamodules.shards.format.manifest import NO_WEIGHTS, Extractor
 from pipeline.streams.colour_regions import COLOUR_REGIONS
 from pipeline.streams.detected import Regions
 

@@ -1,1 +1,1 @@
-"""Downstream tasks, each written once against an architecture's Transfer."""
+"""Downstream tasks, each written once against an architecture's Downstream."""

@@ -7,25 +7,25 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import UserError
-from datamodules.files import make_writable_folder, publish
-from datamodules.loading import DEADLINE_SECONDS
-from datamodules.progress import with_progress
+from datamodules.core.errors import UserError
+from datamodules.core.files import make_writable_folder, publish
+from datamodules.core.progress import with_progress
+from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet
-from datamodules.shards.writer import Problem
+from datamodules.workers.loading import DEADLINE_SECONDS
 from pipeline.config.parsing import parse_section
 from pipeline.config.sections import TrainerConfig, WandbConfig
-from pipeline.exporting import Location, find_model
-from pipeline.models.base import Network
-from pipeline.naming import RESULT_NAME, require_no_result
-from pipeline.readiness import warning_if_untrained
-from pipeline.tasks.base import Task
-from pipeline.tasks.ranking import Watch
-from pipeline.tasks.sweep import BATCH_SIZE, Sweep
+from pipeline.core.naming import RESULT_NAME, require_no_result
+from pipeline.core.readiness import warning_if_untrained
+from pipeline.distributed.cluster import Cluster
+from pipeline.hub.exporting import Location, find_model
+from pipeline.models.common.base import Network
+from pipeline.models.common.video_input import open_reader, reading_any, source_of
+from pipeline.tasks.common.base import Task
+from pipeline.tasks.common.ranking import Watch
+from pipeline.tasks.common.sweep import BATCH_SIZE, Sweep
 from pipeline.tasks.tuning import task_on
-from pipeline.training.cluster import Cluster
-from pipeline.training.tracking import Tracker
-from pipeline.video_input import open_reader, reading_any, source_of
+from pipeline.tracking import Tracker
 
 FORMAT_VERSION = 1
 PREDICTIONS_NAME = "predictions.jsonl"

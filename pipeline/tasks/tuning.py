@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Record
 from datamodules.evaluation_data import read_records
-from datamodules.record import Record
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.parsing import parse_section
 from pipeline.config.task import TRAINING_KEYS, FineTuning, TaskConfig
-from pipeline.saved_model import SavedModel
-from pipeline.tasks.base import Task
+from pipeline.models.common.saved_model import SavedModel
+from pipeline.tasks.common.base import Task
 from pipeline.tasks.registry import find_task
 
 _RECORDS_CHECKED = 2000
@@ -64,7 +64,7 @@ def settings_for(model: SavedModel, name: str, overrides: Mapping[str, Any]) -> 
 def task_on(model: SavedModel, name: str, shards: ShardSet, overrides: Mapping[str, Any], workers: int) -> Task:
     """The task, ready to score the model on these shards: with its head, or zero-shot."""
     config, tuned = settings_for(model, name, overrides)
-    find_task(name).transfer_for(model.spec.architecture, config)
+    find_task(name).downstream_for(model.spec.architecture, config)
     if tuned:
         require_labels(config, shards, workers)
     tuning = FineTuning(config, tuned.objectives, tuned.classes) if tuned else new_tuning(config, [], shards, workers)

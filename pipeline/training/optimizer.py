@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from pipeline.config.parsing import require_known
 from pipeline.config.sections import OptimizerConfig, Stage
-from pipeline.training.gradients import FlatGradients
+from pipeline.core.weights import MOMENTS
+from pipeline.distributed.gradients import FlatGradients
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _SO_LATE_THAT_BIAS_CORRECTION_IS_ONE = 1e9
 
 

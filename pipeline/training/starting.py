@@ -7,26 +7,27 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from datamodules.errors import BadSample, UserError
-from datamodules.loading import RECORDS_IN_FLIGHT
-from datamodules.shards.manifest import Extractor
+from datamodules.core.errors import BadSample, UserError
+from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
+from datamodules.workers.loading import RECORDS_IN_FLIGHT
 from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
-from pipeline.config.recipe import Recipe, load_recipe
-from pipeline.devices import seeded
-from pipeline.exporting import Location, find_model, find_spec
+from pipeline.config.schema import Recipe
+from pipeline.core.devices import seeded
+from pipeline.core.readiness import warn_of_untrained_parts
+from pipeline.core.weights import load_matching
+from pipeline.hub.exporting import Location, find_model, find_spec
 from pipeline.layers.pretrained import TextWeights
-from pipeline.models.added.objectives import HEADS
-from pipeline.models.base import TRAINING_ONLY_KEYS
-from pipeline.models.registry import find_architecture
-from pipeline.readiness import warn_of_untrained_parts
-from pipeline.saved_model import ModelSpec, SavedModel
+from pipeline.models.common.added.objectives import HEADS
+from pipeline.models.common.base import TRAINING_ONLY_KEYS
+from pipeline.models.common.registry import find_architecture
+from pipeline.models.common.saved_model import ModelSpec, SavedModel
+from pipeline.models.common.video_input import TRAINED, features_for_new_model, pixel_input, with_backbone_if_needed
+from pipeline.recipe_loading import load_recipe
+from pipeline.runs.run_folder import RunFolder
 from pipeline.tasks.tuning import new_tuning
 from pipeline.tokenizer import TextTokenizer
-from pipeline.training.run_folder import RunFolder
-from pipeline.video_input import TRAINED, features_for_new_model, pixel_input, with_backbone_if_needed
-from pipeline.weights import load_matching
 
 log = logging.getLogger("vidlang")
 
@@ -162,7 +163,8 @@ def _with_task(model: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedMode
 
 
 def _heads_for(recipe: Recipe) -> list[str]:
-    return [name for name in recipe.added_objectives if name in HEADS]
+    own = find_architecture(recipe.architecture).objectives
+    return [name for name in recipe.objectives_beyond(own) if name in HEADS]
 
 
 def _new_backbone(recipe: Recipe) -> Backbone:

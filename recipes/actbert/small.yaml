@@ -23,7 +23,7 @@ stages:
     steps: 2000
     global_batch_size: 64
     group_size: 16
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0005
     objectives: {mlm: 1, mam: 1, mom: 1, match: 1}
 trainer: {workers: 1, validate_every: 500}

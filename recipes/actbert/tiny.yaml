@@ -26,7 +26,7 @@ stages:
     steps: 900
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.001
     objectives: {mlm: 1, mam: 1, mom: 1, match: 1}
 trainer: {workers: 1, validate_every: 200}

@@ -13,7 +13,7 @@ stages:
     steps: 100000
     global_batch_size: 128
     group_size: 4
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.0001
     objectives: {rotation: 1}
   visual:

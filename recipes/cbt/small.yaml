@@ -17,7 +17,7 @@ stages:
     steps: 800
     global_batch_size: 64
     group_size: 16
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.001
     learning_rate_scales: {text_encoder: 0.3}
     objectives: {mfm_nce: 0.2, align: 1}

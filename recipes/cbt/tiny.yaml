@@ -18,7 +18,7 @@ stages:
     steps: 400
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.001
     objectives: {mfm_nce: 0.2, align: 1}
 trainer: {workers: 1, validate_every: 100}

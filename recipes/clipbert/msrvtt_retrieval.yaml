@@ -11,6 +11,6 @@ stages:
     steps: 43750
     global_batch_size: 64
     group_size: 2
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.00005
     objectives: {pairs: 1}

@@ -17,7 +17,7 @@ stages:
     steps: 2000
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0003
     learning_rate_scales: {cnn: 0.2}
     objectives: {mlm: 1, match: 1}

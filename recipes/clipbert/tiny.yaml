@@ -21,7 +21,7 @@ stages:
     steps: 1500
     global_batch_size: 16
     group_size: 4
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.001
     objectives: {mlm: 1, match: 1}
 trainer: {workers: 1, validate_every: 200}

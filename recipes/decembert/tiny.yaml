@@ -19,7 +19,7 @@ stages:
     steps: 1800
     global_batch_size: 16
     group_size: 4
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0007
     objectives: {mlm: 0.3, match: 1, constrained_attention: 0.03}
 trainer: {workers: 1, validate_every: 200}

@@ -5,7 +5,7 @@ stages:
     steps: 2000
     global_batch_size: 64
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0001
     objectives: {classes: 1}
     learning_rate_scales: {head: 10}

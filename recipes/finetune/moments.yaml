@@ -6,7 +6,7 @@ stages:
     steps: 5000
     global_batch_size: 64
     group_size: 16
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0001
     objectives: {span: 1, pairs: 1}
 trainer: {validate_every: 250}

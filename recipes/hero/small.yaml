@@ -18,7 +18,7 @@ stages:
     steps: 1000
     global_batch_size: 128
     group_size: 16
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.0005
     objectives: {mlm: 1, mfm_nce: 1, fom: 1, hinge: 8, span: 0.01}
     tasks: {mlm: 2, mfm_nce: 2, fom: 1, hinge: 4, hinge+span: 1}

@@ -25,7 +25,7 @@ stages:
     steps: 700
     global_batch_size: 16
     group_size: 4
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.002
     objectives: {mlm: 1, mfm_nce: 1, fom: 1, hinge: 8, span: 0.1}
     tasks: {mlm: 1, mfm_nce: 1, fom: 2, hinge: 3, hinge+span: 1}

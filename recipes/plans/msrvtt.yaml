@@ -7,7 +7,7 @@ models:
     overrides:
       video: {size: 128, window: 1}
       model.frozen_stages: 5
-      stages.pretrain: {learning_rate: 0.001, global_batch_size: 64, groups_per_pass: 8}
+      stages.pretrain: {learning_rate: 0.001, global_batch_size: 64, groups_per_micro_batch: 8}
       trainer.precision: bf16
     tasks:
       retrieval: {overrides: {task.clip_seconds: 0.9, trainer.precision: bf16}}
@@ -58,5 +58,5 @@ tasks:
     recipe: finetune/retrieval
     budget: {records: 32000}
     overrides:
-      stages.all: {groups_per_pass: 8, learning_rate: 0.001, learning_rate_scales.head: 3}
+      stages.all: {groups_per_micro_batch: 8, learning_rate: 0.001, learning_rate_scales.head: 3}
       trainer.workers: 0

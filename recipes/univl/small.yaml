@@ -20,7 +20,7 @@ stages:
     steps: 200
     global_batch_size: 128
     group_size: 16
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.0005
     learning_rate_scales: {text_encoder: 0.2}
     objectives: {mil_nce: 1}
@@ -29,7 +29,7 @@ stages:
     steps: 40
     global_batch_size: 128
     group_size: 4
-    groups_per_pass: 32
+    groups_per_micro_batch: 32
     learning_rate: 0.0005
     # The new parts learn at the full rate, and the two encoders keep what the first stage taught them.
     learning_rate_scales: {text_encoder: 0.02, video_encoder: 0.05}

@@ -21,7 +21,7 @@ stages:
     steps: 170
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.002
     objectives: {mil_nce: 1}
     global_negatives: [mil_nce]
@@ -29,7 +29,7 @@ stages:
     steps: 170
     global_batch_size: 16
     group_size: 4
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0015
     objectives: {mil_nce: 1, mlm: 1, mfm_nce: 1, lr: 1, align: 3}
     data: {text_deletion_rate: 0.15}

@@ -11,7 +11,7 @@ stages:
     steps: 3125
     global_batch_size: 16
     group_size: 4
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.00003
     learning_rate_scales: {text_encoder: 0.1}
     objectives: {words: 1}

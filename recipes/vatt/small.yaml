@@ -29,7 +29,7 @@ stages:
     steps: 1000
     global_batch_size: 128
     group_size: 16
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.0005
     decay: cosine
     objectives: {audio_nce: 0.5, mil_nce: 0.5}

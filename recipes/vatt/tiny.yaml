@@ -33,7 +33,7 @@ stages:
     steps: 450
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.003
     objectives: {audio_nce: 0.5, mil_nce: 0.5}
     global_negatives: [audio_nce, mil_nce]

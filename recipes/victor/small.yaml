@@ -21,7 +21,7 @@ stages:
     steps: 600
     global_batch_size: 64
     group_size: 16
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0005
     objectives: {mlm: 1, lr: 1, som: 1, fom: 1, dual_vsa: 1, intra_mfm: 1, inter_mfm: 1}
 trainer: {workers: 1, validate_every: 100}

@@ -21,7 +21,7 @@ stages:
     steps: 400
     global_batch_size: 24
     group_size: 6
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.003
     objectives: {mlm: 1, lr: 1, som: 1, fom: 1, dual_vsa: 1, intra_mfm: 1, inter_mfm: 1}
 trainer: {workers: 1, validate_every: 100}

@@ -18,7 +18,7 @@ stages:
     steps: 1000
     global_batch_size: 64
     group_size: 16
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.0005
     objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
 trainer: {workers: 1, validate_every: 250}

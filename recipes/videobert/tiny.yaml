@@ -19,7 +19,7 @@ stages:
     steps: 600
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.001
     objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
 trainer: {workers: 1, validate_every: 200}

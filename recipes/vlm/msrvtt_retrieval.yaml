@@ -10,7 +10,7 @@ stages:
     steps: 7031
     global_batch_size: 256
     group_size: 32
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.00005
     warmup: 0.01735  # 122 steps
     decay: none

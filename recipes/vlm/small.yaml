@@ -17,7 +17,7 @@ stages:
     steps: 500
     global_batch_size: 128
     group_size: 16
-    groups_per_pass: 8
+    groups_per_micro_batch: 8
     learning_rate: 0.0005
     objectives: {mtm: 1, mil_nce: 1}
     global_negatives: [mil_nce]

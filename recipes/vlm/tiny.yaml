@@ -17,7 +17,7 @@ stages:
     steps: 250
     global_batch_size: 32
     group_size: 8
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.002
     objectives: {mtm: 1, mil_nce: 1}
     global_negatives: [mil_nce]

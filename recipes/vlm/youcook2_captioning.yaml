@@ -9,7 +9,7 @@ stages:
     steps: 781
     global_batch_size: 128
     group_size: 32
-    groups_per_pass: 4
+    groups_per_micro_batch: 4
     learning_rate: 0.00005
     warmup: 0.156  # 122 steps
     decay: none

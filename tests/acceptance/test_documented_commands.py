@@ -103,21 +103,21 @@ def write_datasets(names):
 
 
 @pytest.fixture(scope="module")
-def workspace(drawn, shared, tmp_path_factory):
+def workspace(synthetic, shared, tmp_path_factory):
     """What the pages take to be there, with what the README's own commands make."""
     import torchvision
 
     folder = tmp_path_factory.mktemp("workspace")
     with chdir(folder):
-        shutil.copytree(drawn.parent, "videos", ignore=shutil.ignore_patterns("*.csv"))
-        shutil.copy(drawn, "captions.csv")
+        shutil.copytree(synthetic.parent, "videos", ignore=shutil.ignore_patterns("*.csv"))
+        shutil.copy(synthetic, "captions.csv")
         clips = sorted(Path("videos").glob("*.mp4"))
         shutil.copy(clips[0], "clip.mp4")
         write_datasets([clip.stem for clip in clips])
         Path("labels.csv").write_text("video,label\n" + "".join(f"{c.name},{n % 2}\n" for n, c in enumerate(clips)))
         for split in ("train", "val", "test"):
             datamodules.prepare("table", "labels.csv", "videos", f"ucf-{split}", workers=0)
-        shutil.copy(drawn, "dense.csv")
+        shutil.copy(synthetic, "dense.csv")
         save_captioner("small-blip")
         Path("test-features").symlink_to("features")
         Path("test-shards").symlink_to("shards")
@@ -154,8 +154,8 @@ def test_a_pages_commands_run(page, workspace, tmp_path, monkeypatch):
     run(page)
 
 
-def test_the_decoding_example_runs(drawn, tmp_path, monkeypatch):
-    shutil.copy(next(drawn.parent.glob("*.mp4")), tmp_path / "clip.mp4")
+def test_the_decoding_example_runs(synthetic, tmp_path, monkeypatch):
+    shutil.copy(next(synthetic.parent.glob("*.mp4")), tmp_path / "clip.mp4")
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "decoding.md").read_text(), re.DOTALL)[1], names := {})
     assert (names["frames"].shape, names["sound"].shape) == ((2, 224, 224, 3), (32000,))

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from datamodules import ShardSet
-from datamodules.shards.job import UNFINISHED_NAME
-from launch.local import vidlang_command
+from datamodules.shards.format.job import UNFINISHED_NAME
+from launch.processes.local import vidlang_command
 from tests.processes import started
 
 VIDEOS, SHARDS, HOSTS = 1_200_000, 100_000, 1000
@@ -16,14 +16,14 @@ VIDEOS, SHARDS, HOSTS = 1_200_000, 100_000, 1000
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(3600)
-def test_a_host_writes_its_share_and_the_manifest_in_bounded_memory(drawn, tmp_path):
+def test_a_host_writes_its_share_and_the_manifest_in_bounded_memory(synthetic, tmp_path):
     videos, out, log = tmp_path / "videos", tmp_path / "out", tmp_path / "log"
     videos.mkdir()
     with (tmp_path / "table.csv").open("w") as table:
         table.write("video,caption\n")
         for number in range(VIDEOS):
             if number % 50_000 == 0:  # A file can have only so many links.
-                original = shutil.copy(drawn.parent / "clip0000.mp4", tmp_path / f"{number}.mp4")
+                original = shutil.copy(synthetic.parent / "clip0000.mp4", tmp_path / f"{number}.mp4")
             os.link(original, f"{videos}/{number:011d}.mp4")
             table.write(f"{number:011d}.mp4,video number {number}\n")
 

@@ -14,8 +14,8 @@ import torch
 
 import pipeline
 from launch import exit_codes
-from launch.local import vidlang_command
-from pipeline.training.checkpoint_store import CheckpointStore
+from launch.processes.local import vidlang_command
+from pipeline.checkpoint.store import CheckpointStore
 from tests.processes import children, descendants, is_running, started
 from tests.ranks import STRATEGIES, Case, launch
 from tests.support import curve, events, steps_done, toy_arguments, wait_for

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from benchmarks.stock_univl import StockUniVL, pad_groups
-from benchmarks.univl_step import PAPER_SLOTS, builder_for, narrated_group
+from benchmarks.univl_step import PAPER_SLOTS, collator_for, narrated_group
 from pipeline import load_recipe
+from pipeline.core.weights import load_matching
 from pipeline.layers.pretrained import translate
 from pipeline.models.univl.authors import _keys
 from pipeline.models.univl.network import UniVL
-from pipeline.training.bare_loop import mean_losses
-from pipeline.weights import load_matching
+from pipeline.training.performance.bare_loop import mean_losses
 
 AS_THE_AUTHORS_NAME_THEM = {
     r"^text\.": "bert.",
@@ -34,8 +34,8 @@ AS_THE_AUTHORS_NAME_THEM = {
 
 
 def renamed(key):
-    for pattern, name in AS_THE_AUTHORS_NAME_THEM.items():
-        key = re.sub(pattern, name, key)
+    for mask, name in AS_THE_AUTHORS_NAME_THEM.items():
+        key = re.sub(mask, name, key)
     return key
 
 
@@ -54,9 +54,9 @@ def test_the_baseline_computes_our_losses_and_gradients(stage, slots, attention)
     tensors = {renamed(key): tensor for key, tensor in stock.state_dict().items()}
     assert load_matching(ours, translate(tensors, _keys(recipe.model))) == []
 
-    builder = builder_for(recipe, stage)
-    groups = [narrated_group(builder, 2, 50, 12, np.random.default_rng(seed)) for seed in range(3)]
-    losses = mean_losses(ours, ours(builder.collate(groups), builder.objectives), 2), stock(pad_groups(groups, slots))
+    collator = collator_for(recipe, stage)
+    groups = [narrated_group(collator, 2, 50, 12, np.random.default_rng(seed)) for seed in range(3)]
+    losses = mean_losses(ours, ours(collator.collate(groups), collator.objectives), 2), stock(pad_groups(groups, slots))
     assert losses[0].keys() == recipe.stages[stage].objectives.keys()
     torch.testing.assert_close(*losses, rtol=0, atol=1e-4)
     for named in losses:

@@ -20,8 +20,8 @@ import torch
 
 import pipeline
 from datamodules import BatchPlan, Caption, Record, ShardSet, VideoTextDataModule
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, encode_texts, write_shard
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, encode_texts, write_shard
 from tests.every_model import Bench
 
 PINNED = Path(__file__).with_name("batches.json")
@@ -68,6 +68,7 @@ CASES = {
     "vlm alone": Case("vlm", TOY | {"data.clips_per_video": 9, "stages.all.objectives.mil_nce": 0}),
     "vlm wide": Case("vlm", TOY | {"data.clips_per_video": 8, "video.features": "wide"}),
 }
+PINNED_AS = {"MicroBatch": "ForwardPass", "AttentionMask": "Pattern"}
 
 
 class Damaged(Record):
@@ -127,13 +128,13 @@ def write_shards(folder):
     return folder
 
 
-def passes_of(case, folder, workers=0):
+def micro_batches_of(case, folder, workers=0):
     shards = case.shards.format(folder)
     bench = Bench.new(case.model, shards, case.keys | {"model.counted_words": 30})
     stage = bench.recipe.stages[case.stage or bench.stage]
-    builder = bench.builder(tuple(stage.weights), **vars(bench.recipe.data_in(case.stage or bench.stage)))
+    collator = bench.collator(tuple(stage.weights), **vars(bench.recipe.data_in(case.stage or bench.stage)))
     options = {"steps": 1 if "videos" in shards else 4, "seed": case.seed, "first_position": case.first_position}
-    data = VideoTextDataModule(bench.shards, builder, BatchPlan(15, 3, 3), workers=workers, **options)
+    data = VideoTextDataModule(bench.shards, collator, BatchPlan(15, 3, 3), workers=workers, **options)
     with closing(data.train_dataloader()) as loader:
         return list(loader)
 
@@ -141,8 +142,13 @@ def passes_of(case, folder, workers=0):
 def leaves(value, fields, path=""):
     """Each tensor and plain value with its path. A class that `fields` lacks is added to it."""
     if dataclasses.is_dataclass(value):
-        for name in fields.setdefault(type(value).__name__, [field.name for field in dataclasses.fields(value)]):
-            yield from leaves(getattr(value, name), fields, f"{path}.{name}")
+        kind = PINNED_AS.get(type(value).__name__, type(value).__name__)
+        for name in fields.setdefault(kind, [field.name for field in dataclasses.fields(value)]):
+            yield from leaves(
+                getattr(value, name if hasattr(value, name) else name.replace("pattern", "mask")),
+                fields,
+                f"{path}.{name}",
+            )
     elif isinstance(value, dict | tuple | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, fields, f"{path}[{key}]")
@@ -167,6 +173,6 @@ if __name__ == "__main__":
     print(f"pinning the batches of {Path(pipeline.__file__).parents[1]}")
     with tempfile.TemporaryDirectory() as scratch:
         folder, fields = write_shards(Path(scratch)), {}
-        pinned = {name: digests(passes_of(case, folder), fields) for name, case in CASES.items()}
+        pinned = {name: digests(micro_batches_of(case, folder), fields) for name, case in CASES.items()}
     rows = (f"{json.dumps(name)}: {json.dumps(row)}" for name, row in {"fields": fields, **pinned}.items())
     PINNED.write_text("{\n" + ",\n".join(rows) + "\n}\n")

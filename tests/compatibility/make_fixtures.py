@@ -14,9 +14,9 @@ from pathlib import Path
 
 import datamodules
 import pipeline
-from launch.demo_clips import shuffled_scenes, write_clips
-from pipeline.models.registry import ARCHITECTURES
-from pipeline.training.checkpoint_store import CheckpointStore
+from launch.subcommands.demo_clips import shuffled_scenes, write_clips
+from pipeline.checkpoint.store import CheckpointStore
+from pipeline.models.common.registry import ARCHITECTURES
 from tests.every_model import SHORT, forget_steps_after
 from tests.support import curve
 

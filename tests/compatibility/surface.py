@@ -7,12 +7,13 @@ import json
 from pathlib import Path
 
 import datamodules
+import launch
 import pipeline
 from launch import arguments
-from pipeline.config.recipe import shipped_recipes
-from pipeline.config.task import TaskConfig
-from pipeline.models.registry import ARCHITECTURES
-from pipeline.tasks.registry import TASKS
+from pipeline.config.sections import FORMER_STAGE_KEYS
+from pipeline.config.task import TASKS, TaskConfig
+from pipeline.models.common.registry import ARCHITECTURES
+from pipeline.recipe_loading import shipped_recipes
 
 PINNED = Path(__file__).with_name("released.json")
 OURS = ("datamodules", "pipeline")
@@ -36,7 +37,15 @@ def surface():
         name: getattr(recipe, name) for name in ("video", "optimizer", "trainer", "checkpoint", "wandb", "added")
     }
     sections["stages"] = next(iter(recipe.stages.values()))
-    return found | {f"keys of {name}": [f.name for f in dataclasses.fields(keys)] for name, keys in sections.items()}
+    found |= {f"keys of {name}": [f.name for f in dataclasses.fields(keys)] for name, keys in sections.items()}
+    found["keys of stages"] += FORMER_STAGE_KEYS
+    return found | {f"modules of {package.__name__}": _modules(package) for package in (datamodules, pipeline, launch)}
+
+
+def _modules(package):
+    root = Path(package.__file__).parent
+    files = [".".join(file.relative_to(root).with_suffix("").parts) for file in root.rglob("[!_]*.py")]
+    return sorted({*files, *package._moved.PATHS})
 
 
 def breaks(released, current):
@@ -71,12 +80,15 @@ def _parameters(function):
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # A lazy attribute.
         return []
+    # A renamed parameter is listed as it was released, and its current name as one more keyword.
+    renamed = getattr(function.__init__ if inspect.isclass(function) else function, "former_keywords", {})
+    released = {current: former for former, current in renamed.items()}
     return [
         "*" * (p.kind >= p.VAR_POSITIONAL)
-        + p.name
+        + released.get(p.name, p.name)
         + "=" * (p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         for p in parameters
-    ]
+    ] + [f"*{current}=" for current in released]
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from datamodules import skimming
-from tests.compatibility.batches import CASES, PINNED, digests, passes_of, write_shards
+from datamodules.core import skimming
+from tests.compatibility.batches import CASES, PINNED, digests, micro_batches_of, write_shards
 from tests.every_model import MODELS
 
 RELEASED = json.loads(PINNED.read_text())
@@ -24,7 +24,7 @@ def test_every_released_model_is_pinned():
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_the_batches_keys_and_skips_are_the_released_ones(folder, name, workers):
-    passes = passes_of(CASES[name], folder, workers)
+    passes = micro_batches_of(CASES[name], folder, workers)
     assert any(one.skips for one in passes)
     assert digests(passes, dict(RELEASED["fields"])) == RELEASED[name]
 
@@ -33,4 +33,4 @@ def test_the_batches_keys_and_skips_are_the_released_ones(folder, name, workers)
 def test_so_they_are_on_a_host_without_msgspec(folder, name, monkeypatch):
     monkeypatch.setitem(sys.modules, "msgspec", None)
     monkeypatch.setattr(skimming, "_DECODERS", skimming._decoders())
-    assert digests(passes_of(CASES[name], folder), dict(RELEASED["fields"])) == RELEASED[name]
+    assert digests(micro_batches_of(CASES[name], folder), dict(RELEASED["fields"])) == RELEASED[name]

@@ -1,5 +1,6 @@
 """What has been released keeps working: its names, and the files that it stored."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import datamodules
+import launch
 import pipeline
 from tests.compatibility.make_fixtures import RUN, records_of, scores_of
 from tests.compatibility.surface import PINNED, breaks, surface
@@ -21,6 +23,39 @@ def test_every_released_name_flag_and_key_is_still_there_and_every_new_one_is_pi
     released = json.loads(PINNED.read_text())
     assert list(breaks(released, surface())) == []
     assert released == surface(), "pin the additions with `python -m tests.compatibility.surface`"
+
+
+@pytest.mark.parametrize("package", [datamodules, pipeline, launch])
+def test_a_moved_import_path_gives_the_very_module_that_took_its_place(package):
+    for former, current in package._moved.PATHS.items():
+        module = importlib.import_module(f"{package.__name__}.{former}")
+        assert module is importlib.import_module(f"{package.__name__}.{current}")
+        assert module.__spec__.name == f"{package.__name__}.{current}"
+
+
+def test_every_released_name_is_still_in_the_module_that_offered_it():
+    for module, names in json.loads(PINNED.with_name("homes.json").read_text()).items():
+        for name in names:
+            package = importlib.import_module(module.partition(".")[0])
+            assert getattr(importlib.import_module(module), name) is getattr(package, name)
+
+
+def test_former_names_keywords_and_keys_mean_what_the_current_ones_do(tmp_path):
+    plan = datamodules.BatchPlan(8, 2, groups_per_pass=2)
+    assert plan == datamodules.BatchPlan(8, 2, groups_per_micro_batch=2)
+    assert (plan.passes, plan.groups_per_pass, plan.groups_of(0, forward_pass=1)) == (2, 2, range(2, 4))
+
+    recipe = pipeline.load_recipe("univl/tiny", {"stages.all.groups_per_pass": 3})
+    assert recipe == pipeline.load_recipe("univl/tiny", {"stages.all.groups_per_micro_batch": 3})
+    (file := tmp_path / "old.yaml").write_text(json.dumps(recipe.to_dict()).replace("per_micro_batch", "per_pass"))
+    assert pipeline.load_recipe(file) == recipe
+    overridden = pipeline.load_recipe(file, {"stages.all.groups_per_micro_batch": 1})
+    assert {stage.groups_per_pass for stage in overridden.stages.values()} == {1}
+
+    class Released(pipeline.PretrainingModule):
+        builder_class, transfer_class = pipeline.Builder, pipeline.Transfer
+
+    assert (Released.collator_class, Released.downstream_class) == (pipeline.Collator, pipeline.Downstream)
 
 
 @pytest.mark.parametrize(

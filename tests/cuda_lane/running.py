@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from launch.local import reserved_port
+from launch.processes.local import reserved_port
 from tests.cuda_lane.building import HERE, environment
 
 

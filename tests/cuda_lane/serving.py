@@ -12,10 +12,10 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
-from datamodules.parallel import die_with_parent
+from datamodules.workers.parallel import die_with_parent
 from tests.cuda_lane.running import Request
 
-PRELOADED = ("torch._dynamo", "pipeline.training.job", "pipeline.models.univl.module")
+PRELOADED = ("torch._dynamo", "pipeline.jobs.job", "pipeline.models.univl.architecture")
 
 
 def serve(client: Connection) -> None:

@@ -47,11 +47,11 @@ class WatchSteps(Callback):
         self._phase_ends("update")
         settings, done = module.settings, module.state.step
         self._flops += module.network.total_work(batch.batch, module.weights).flops
-        if batch.index == settings.plan.passes - 1:
+        if batch.index == settings.plan.micro_batches - 1:
             spent = counts() - self._counts, _compilations() - self._compilations, dict(self._seconds), self._flops
             ends = done == settings.steps.stop
             self.steps.append(
-                Step(done - settings.steps.start, *spent, settings.plan.passes, tuple(module.weights), ends)
+                Step(done - settings.steps.start, *spent, settings.plan.micro_batches, tuple(module.weights), ends)
             )
             self._restart()
         self._since = time.perf_counter()

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
-from datamodules.loading import map_tensors, pinned, tensors_of, to_device
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing
+from datamodules.workers.loading import map_tensors, pinned, tensors_of, to_device
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from tests import cuda_lane
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(cuda_lane.unavailable()), reason=str(cuda_lane.unavailable()))]
@@ -16,7 +16,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(cuda_lane.unavailable())
 def uploads():
     numbers = torch.arange(1, 601).view(2, 300)
     kinds = [(numbers % 7).to(dtype) for dtype in (torch.uint8, torch.bool, torch.half, torch.bfloat16, torch.double)]
-    plain = {"pattern": Pattern.causal(Packing.of([3, 1, 5])), "kinds": kinds, "rest": (numbers[1], torch.tensor(2.5))}
+    plain = {
+        "mask": AttentionMask.causal(Packing.of([3, 1, 5])),
+        "kinds": kinds,
+        "rest": (numbers[1], torch.tensor(2.5)),
+    }
     apart = {"empty": numbers[:0], "transposed": numbers.T}
     host = pinned(plain | apart)
     assert all(tensor.is_pinned() for tensor in tensors_of(host) if tensor.numel())
@@ -27,7 +31,7 @@ def uploads():
     del host
     found, expected = tensors_of(map_tensors(sent, torch.Tensor.cpu)), [*tensors_of(plain | apart), kinds[2][1, 5:]]
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert sent["pattern"].queries is sent["pattern"].keys
+    assert sent["mask"].queries is sent["mask"].keys
     assert all(one.is_cuda and one._base is None and not one.storage_offset() for one in tensors_of(sent))
     assert not any(one.data_ptr() % 256 for one in tensors_of([sent[name] for name in plain]))
     assert not tensors_of(pinned({"keys": ["a"]}))

@@ -16,12 +16,12 @@ import torch
 from lightning.pytorch import Callback
 
 import pipeline
-from datamodules.parallel import available_cores
-from pipeline.layers import graphs
-from pipeline.measuring.drawn_shards import draw_shards
+from datamodules.workers.parallel import available_cores
+from pipeline.layers.runtime import graphs
+from pipeline.measuring.synthetic_shards import draw_shards
 from tests import cuda_lane
 from tests.cuda_lane.steps import WatchSteps
-from tests.downstream import BRIEF, CORE_TASKS, KINDS, export_new, write_coded, write_drawn
+from tests.downstream import BRIEF, CORE_TASKS, KINDS, export_new, write_coded, write_synthetic
 from tests.every_model import MODELS
 from tests.ranks import STRATEGIES, SignalDuring
 from tests.support import curve, lines, saved_steps
@@ -29,7 +29,7 @@ from tests.support import curve, lines, saved_steps
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(cuda_lane.unavailable()), reason=str(cuda_lane.unavailable()))]
 
 QUIET = {"trainer.workers": 0, "trainer.log_every": 100, "wandb.mode": "disabled"}
-SMALL_BATCH = {"stages.all.global_batch_size": 8, "stages.all.group_size": 2, "stages.all.groups_per_pass": None}
+SMALL_BATCH = {"stages.all.global_batch_size": 8, "stages.all.group_size": 2, "stages.all.groups_per_micro_batch": None}
 UNCOMPILED = {"trainer.compile": False}
 WARM_STEPS = 2
 # Launches in a step of each tiny recipe on one GPU, whose layers outside graphs are not fused here. About 10% is spare.
@@ -142,7 +142,7 @@ def test_a_tiny_recipe_trains_saves_and_resumes_with_no_wait_no_recompilation_an
     report = assert_trained(*on_one_gpu[model])
     launches = max(step.counts.launches for step in report.steady if not step.counts.captures)
     assert launches <= LAUNCHES[model]
-    assert "groups_per_pass: 4, a rank's whole share" in on_one_gpu[model][0][0].value.log
+    assert "groups_per_micro_batch: 4, a rank's whole share" in on_one_gpu[model][0][0].value.log
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_a_paper_recipe_on_eight_gpus_is_one_pass_of_few_launches(tmp_path, mode
     case = Train(f"{model}/paper", shards, tmp_path / "run", narrow | UNCOMPILED)
     steps = cuda_lane.run(partial(as_first_of_eight, case), devices=8)
     usual = [step for step in steps[WARM_STEPS:] if not step.counts.captures]
-    assert usual and all(step.passes == 1 and step.counts.replays >= 2 and not waited(step) for step in usual)
+    assert usual and all(step.micro_batches == 1 and step.counts.replays >= 2 and not waited(step) for step in usual)
     assert max(step.counts.launches for step in usual) <= most
 
 
@@ -253,11 +253,15 @@ def test_a_pass_is_as_large_as_memory_holds_and_stays_so_for_the_run(features, t
     case = partial(Train, "vlm/tiny", features, tmp_path, SMALL_BATCH | UNCOMPILED | wide)
     first = cuda_lane.run(case([SignalDuring(1)]), memory_gb=2)
     (kept,) = json.loads((tmp_path / "choices.json").read_text())["choices"].values()
-    assert 1 < kept["groups_per_pass"] < 256 and first.steps[0].passes == -(-256 // kept["groups_per_pass"])
+    assert 1 < kept["groups_per_micro_batch"] < 256 and first.steps[0].micro_batches == -(
+        -256 // kept["groups_per_micro_batch"]
+    )
     assert "the most that memory holds" in first.log
     second = cuda_lane.run(case([SignalDuring(2)]), memory_gb=2)
-    assert second.steps[0].passes == first.steps[0].passes and "as chosen earlier in this run" in second.log
-    assert cuda_lane.run(case(), memory_gb=80).steps[0].passes == 1
+    assert (
+        second.steps[0].micro_batches == first.steps[0].micro_batches and "as chosen earlier in this run" in second.log
+    )
+    assert cuda_lane.run(case(), memory_gb=80).steps[0].micro_batches == 1
 
 
 def with_a_broken(part, case):
@@ -287,7 +291,7 @@ def test_a_run_gives_up_only_what_fails_and_explicit_keys_win(features, tmp_path
         "capture": "variable-length flash attention, compiled layers;",
         "flash": "padded SDPA, uncompiled layers;",
     }
-    plain = {"model.attention_kernel": "sdpa", "trainer.cuda_graphs": False, "stages.all.groups_per_pass": 1}
+    plain = {"model.attention_kernel": "sdpa", "trainer.cuda_graphs": False, "stages.all.groups_per_micro_batch": 1}
     asked, *fallen = cuda_lane.attempt(
         case("asked", plain | UNCOMPILED), *(partial(with_a_broken, part, case(part)) for part in expected)
     )
@@ -316,7 +320,7 @@ def test_heads_that_flash_cannot_take_are_found_before_the_first_step(features, 
         {"trainer.deterministic": True},
         {"trainer.activation_checkpointing": True},
         {"model.attention_dropout": 0.1, "model.dropout": 0.1},
-        {"stages.all.groups_per_pass": 1},
+        {"stages.all.groups_per_micro_batch": 1},
     ],
     ids=lambda extra: "-".join(map(str, next(iter(extra.items())))),
 )
@@ -332,7 +336,7 @@ def test_other_settings_keep_their_fast_path_and_validate(features, tmp_path, ex
     "model", [m if m == "univl" else pytest.param(m, marks=pytest.mark.acceptance) for m in MODELS]
 )
 def test_fine_tuning_takes_the_fast_path_and_never_waits(model, tmp_path):
-    shards = (write_coded if model == "univl" else write_drawn)(tmp_path / "shards", 12, 0)
+    shards = (write_coded if model == "univl" else write_synthetic)(tmp_path / "shards", 12, 0)
     init = export_new(model, shards, tmp_path / "init", {"model.attention_kernel": "sdpa"})
     settings = BRIEF | UNCOMPILED | {"trainer.steps": 5, "trainer.log_every": 100}
     cases = [

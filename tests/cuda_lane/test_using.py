@@ -8,11 +8,11 @@ import torch
 
 import pipeline
 from datamodules import ShardSet
-from pipeline.exporting import write_export
-from pipeline.tasks.registry import TASKS
+from pipeline.config.task import TASKS
+from pipeline.hub.exporting import write_export
 from pipeline.training.starting import initialised_model, recipe_for
 from tests import cuda_lane
-from tests.downstream import KINDS, export_new, write_drawn
+from tests.downstream import KINDS, export_new, write_synthetic
 from tests.every_model import MODELS
 
 pytestmark = [
@@ -27,7 +27,7 @@ BOTH_WAYS = {"stages.all.objectives.pairs": 1}
 
 @pytest.fixture(scope="module")
 def stories(tmp_path_factory):
-    return write_drawn(tmp_path_factory.mktemp("stories"), VIDEOS, seed=0)
+    return write_synthetic(tmp_path_factory.mktemp("stories"), VIDEOS, seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def with_head(export, task, shards, folder, overrides=None):
 
 def _with_products(case):
     """What the case returns, and how many matrix products and convolutions it launched on the device."""
-    from pipeline.tasks import captioning
+    from pipeline.tasks.language import captioning
 
     captioning.has_java = lambda: False  # METEOR takes ten seconds to start.
     with cuda_lane.trace() as calls:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules import BatchPlan, ShardSet, VideoTextDataModule
-from datamodules.clip_readers import FrameReader, RowGrid
+from datamodules.batches.clip_readers import FrameReader, RowGrid
 
 
 class Plain:
@@ -23,9 +23,9 @@ class Plain:
         return groups
 
 
-def drawn_from(shards, steps=6, size=8, builder=None, **options):
+def sampled_from(shards, steps=6, size=8, collator=None, **options):
     """Keys, samples and skips of each step."""
-    data = VideoTextDataModule(ShardSet(shards), builder or Plain(), BatchPlan(size, size), steps=steps, **options)
+    data = VideoTextDataModule(ShardSet(shards), collator or Plain(), BatchPlan(size, size), steps=steps, **options)
     with closing(data.train_dataloader()) as loader:
         return [(one.keys, one.batch, one.skips) for one in loader]
 

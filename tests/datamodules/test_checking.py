@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import Caption, Record, ShardSet, check
-from datamodules.record import Question
-from datamodules.shards.manifest import Manifest
-from datamodules.shards.writer import write_shard
-from datamodules.tally import Tally
+from datamodules.core.record import Question
+from datamodules.preparation.tally import Tally
+from datamodules.shards.format.manifest import Manifest
+from datamodules.shards.format.writer import write_shard
 from tests.support import cli, write_feature_shards
 
 

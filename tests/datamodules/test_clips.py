@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import Caption, Record, ShardSet, prepare
-from datamodules.clip_readers import FrameReader, RowGrid
-from datamodules.clips import draw_bag, widen
+from datamodules.batches.clip_readers import FrameReader, RowGrid
+from datamodules.batches.clips import draw_bag, widen
 from datamodules.media import write_video
 
 NARRATION = tuple(

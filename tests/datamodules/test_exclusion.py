@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from datamodules import ShardSet, UserError
-from datamodules.exclusion import Exclusion
+from datamodules.preparation.exclusion import Exclusion
 from tests.datamodules.sources import prepare_features, write_features
 from tests.support import cli
 

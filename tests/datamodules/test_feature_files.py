@@ -6,7 +6,7 @@ import pytest
 
 import pipeline
 from datamodules import Features, ShardSet, UserError, check, prepare
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from tests.datamodules.sources import contents, prepare_features, rows_of, write_features, write_table
 from tests.support import cli, curve, train_toy
 

@@ -14,18 +14,18 @@ import torch
 
 from benchmarks.loopback import serving
 from datamodules import ShardSet, prepare
-from datamodules.clip_readers import FrameReader, RowGrid
-from datamodules.errors import VidlangError
+from datamodules.batches.clip_readers import FrameReader, RowGrid
+from datamodules.batches.phases import in_phases
+from datamodules.core.errors import VidlangError
 from datamodules.evaluation_data import read_clips
-from datamodules.media.track import VideoTrack
-from datamodules.parcels import Wrapper, unwrap, wrap
-from datamodules.phases import in_phases
-from datamodules.shards.writer import Problem
-from pipeline.training.skips import RecentSkips
-from pipeline.training.state import TrainingError
+from datamodules.media.decoding.track import VideoTrack
+from datamodules.shards.format.writer import Problem
+from datamodules.workers.shared_memory import Wrapper, unwrap, wrap
+from pipeline.runs.state import TrainingError
+from pipeline.training.callbacks.skips import RecentSkips
 from tests.datamodules.faults import crash, hang
 from tests.datamodules.media.clips import encode, numbered_frames
-from tests.datamodules.samples import Plain, drawn_from, open_descriptors
+from tests.datamodules.samples import Plain, open_descriptors, sampled_from
 from tests.datamodules.sources import write_table
 from tests.ranks import Case, KillAfter, RecordKeys, launch
 from tests.support import (
@@ -42,7 +42,7 @@ HUNG = "its decoder hung, and was killed after 2 s without a frame"
 
 
 @pytest.mark.parametrize("wrap", [wrap, Wrapper().wrap], ids=["new file", "kept file"])
-def test_a_parcel_keeps_types_shapes_and_shared_tensors(wrap):
+def test_shared_memory_keeps_types_shapes_and_shared_tensors(wrap):
     shared = torch.arange(3)
     tensors = [shared, shared, torch.empty(0, 4), torch.tensor(2.5), torch.eye(3)[:, 1:].T, torch.ones(2).bfloat16()]
     found, array = unwrap(wrap((tensors, np.arange(5, dtype=np.float16))))
@@ -50,7 +50,7 @@ def test_a_parcel_keeps_types_shapes_and_shared_tensors(wrap):
     assert found[0] is found[1] and found[0].add_(1)[0] == 1 and array.tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_parcels_memory_is_used_again_only_when_no_view_of_it_is_left():
+def test_shared_memory_is_used_again_only_when_no_view_of_it_is_left():
     wrapper, rng, held, files = Wrapper(), np.random.default_rng(0), {}, []
     for number in range(200):
         descriptor = wrapper.wrap(torch.full((int(rng.integers(2, 40 * number + 3)),), number))
@@ -62,7 +62,7 @@ def test_a_parcels_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert len(set(files[:150])) == 4
 
 
-def test_parcels_arrive_where_files_cannot_be_locked(monkeypatch):
+def test_batches_arrive_where_files_cannot_be_locked(monkeypatch):
     def refuse(*arguments):
         raise OSError("no locks available")
 
@@ -76,13 +76,13 @@ def test_batches_that_the_trainer_keeps_stay_as_they_came_and_no_descriptor_is_l
         def collate(self, groups):
             return np.frombuffer(b"".join(rows for _, rows in groups[0]), np.uint8).copy()
 
-    def drawn(workers):
-        return [batch.tolist() for _, batch, _ in drawn_from(features, 30, builder=Arrays(), workers=workers)]
+    def sampled(workers):
+        return [batch.tolist() for _, batch, _ in sampled_from(features, 30, collator=Arrays(), workers=workers)]
 
-    assert drawn(2) == drawn(0)
+    assert sampled(2) == sampled(0)
     gc.collect()
     before = open_descriptors()
-    drawn(2)
+    sampled(2)
     gc.collect()
     assert open_descriptors() <= before
 
@@ -108,16 +108,16 @@ class FaultyInPhases(Faulty):
 
 @pytest.mark.parametrize(("remote", "kind"), [(False, Faulty), (True, Faulty), (False, FaultyInPhases)])
 def test_a_hang_or_a_crash_costs_only_its_record(features, remote, kind):
-    first, second = drawn_from(features, 1)[0][0][2], drawn_from(features, 3)[2][0][5]
+    first, second = sampled_from(features, 1)[0][0][2], sampled_from(features, 3)[2][0][5]
     with serving(features, latency=0.01) as server:
-        builder = kind({first: hang, second: crash})
-        found = drawn_from(server.url if remote else features, builder=builder, workers=2, decode_deadline=DEADLINE)
+        collator = kind({first: hang, second: crash})
+        found = sampled_from(server.url if remote else features, collator=collator, workers=2, decode_deadline=DEADLINE)
     skips = [skip for _, _, some in found for skip in some]
     assert {skip.key: skip.reason for skip in skips} == {
         first: HUNG,
         second: "its decoder crashed (Segmentation fault)",
     }
-    assert found == drawn_from(features, known_skips={(skip.position, skip.key): skip.reason for skip in skips})
+    assert found == sampled_from(features, known_skips={(skip.position, skip.key): skip.reason for skip in skips})
 
 
 def test_a_process_that_dies_once_costs_no_record(features, tmp_path):
@@ -128,7 +128,7 @@ def test_a_process_that_dies_once_costs_no_record(features, tmp_path):
                 os._exit(1)
             return super().sample(stored, rng)
 
-    assert drawn_from(features, builder=DiesOnce(), workers=1) == drawn_from(features)
+    assert sampled_from(features, collator=DiesOnce(), workers=1) == sampled_from(features)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_failure_that_is_no_records_stops_the_run(features, fault, error, mess
             fault()
 
     with pytest.raises(error, match=message):
-        drawn_from(features, builder=Broken(), workers=1)
+        sampled_from(features, collator=Broken(), workers=1)
 
 
 def test_a_loader_process_never_frees_the_garbage_that_it_inherits(features, tmp_path):
@@ -157,7 +157,7 @@ def test_a_loader_process_never_frees_the_garbage_that_it_inherits(features, tmp
         garbage = Decoder()
         garbage.cycle = garbage
         del garbage
-        drawn_from(features, 1, builder=Collecting(), workers=1)
+        sampled_from(features, 1, collator=Collecting(), workers=1)
     finally:
         gc.enable()
     gc.collect()

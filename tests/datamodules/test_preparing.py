@@ -11,12 +11,12 @@ from tests.support import cli, curve, lines, train_toy, write_feature_shards
 
 
 @pytest.fixture
-def mixed(drawn, tmp_path):
+def mixed(synthetic, tmp_path):
     """Two good videos, one missing, one that is not a video, and a caption that starts after its video ends."""
     folder = tmp_path / "sources"
     folder.mkdir()
     for name in ("a.mp4", "b.v2.mp4"):
-        shutil.copy(drawn.parent / "clip0000.mp4", folder / name)
+        shutil.copy(synthetic.parent / "clip0000.mp4", folder / name)
     (folder / "broken.mp4").write_bytes(b"<html>not found</html>")
     rows = ["a.mp4,one,0,2", "a.mp4,late,9,11", "gone.mp4,two,0,1", "broken.mp4,three,0,1", "b.v2.mp4,four,1,8"]
     (folder / "table.csv").write_text("\n".join(["video,caption,start,end", *rows]))
@@ -42,8 +42,8 @@ def test_missing_and_unreadable_videos_are_counted_and_named(mixed, tmp_path, ca
     assert (report["videos"], report["captions"], report["bad"]) == (2, 2, [])
 
 
-def test_shards_are_the_same_bytes_for_any_number_of_workers(drawn, videos, tmp_path):
-    prepare("table", drawn, drawn.parent, tmp_path, shard_records=10, workers=2)
+def test_shards_are_the_same_bytes_for_any_number_of_workers(synthetic, videos, tmp_path):
+    prepare("table", synthetic, synthetic.parent, tmp_path, shard_records=10, workers=2)
     assert {p.name: p.read_bytes() for p in tmp_path.iterdir()} == {p.name: p.read_bytes() for p in videos.iterdir()}
     assert ShardSet(tmp_path).counts.tolist() == [10, 10, 4] and ShardSet(tmp_path).video.with_audio == 24
 
@@ -63,14 +63,14 @@ def test_the_help_lists_every_format(capfd):
     assert set(FORMATS) <= set(re.findall(r"\w+", cli(capfd, "prepare", "--help")[1]))
 
 
-def test_existing_shards_are_never_overwritten_and_no_video_is_an_error(drawn, videos, tmp_path):
+def test_existing_shards_are_never_overwritten_and_no_video_is_an_error(synthetic, videos, tmp_path):
     with pytest.raises(UserError, match="already holds shards"):
-        prepare("table", drawn, drawn.parent, videos)
+        prepare("table", synthetic, synthetic.parent, videos)
     (tmp_path / "shard-000000.tar").write_text("another program's")
     with pytest.raises(UserError, match="not written by vidlang"):
-        prepare("table", drawn, drawn.parent, tmp_path)
+        prepare("table", synthetic, synthetic.parent, tmp_path)
     with pytest.raises(UserError, match=r"none of the 24 videos.*missing"):
-        prepare("table", drawn, tmp_path, tmp_path / "out", workers=0)
+        prepare("table", synthetic, tmp_path, tmp_path / "out", workers=0)
     assert not (tmp_path / "out" / "manifest.json").exists()
 
 

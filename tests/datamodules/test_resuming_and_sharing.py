@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import pipeline
 from datamodules import ShardSet, UserError, prepare
-from datamodules.shards import job
-from launch.local import vidlang_command
-from launch.sharing import share_of
+from datamodules.shards.format import job
+from launch.processes.local import vidlang_command
+from launch.processes.sharing import share_of
 from tests.datamodules.sources import contents, identities, prepare_features, run_together, write_features, write_table
 from tests.processes import descendants, is_running, started
 from tests.support import cli, wait_for
@@ -66,8 +66,8 @@ def test_a_kill_before_any_change_on_disk_loses_no_shard_and_changes_no_byte(tab
 
 
 @pytest.mark.slow
-def test_the_command_goes_on_after_sigkill_and_leaves_no_worker(drawn, tmp_path, capfd):
-    arguments = ["prepare", "table", "--annotations", drawn, "--videos", drawn.parent, "--shard_records", 1]
+def test_the_command_goes_on_after_sigkill_and_leaves_no_worker(synthetic, tmp_path, capfd):
+    arguments = ["prepare", "table", "--annotations", synthetic, "--videos", synthetic.parent, "--shard_records", 1]
     arguments += ["--workers", 1, "--out"]
     out = tmp_path / "out"
     with started([*vidlang_command(), *arguments, out], tmp_path / "log", env=os.environ | {"TMPDIR": tmp_path}) as run:
@@ -148,11 +148,11 @@ def test_a_second_process_of_one_rank_takes_over(table, tmp_path, monkeypatch):
     assert prepare_features(table, tmp_path / "out", shard_records=2).videos == 6
 
 
-def test_a_command_that_stored_nothing_can_be_corrected(drawn, tmp_path):
+def test_a_command_that_stored_nothing_can_be_corrected(synthetic, tmp_path):
     table = write_table(tmp_path / "table.csv", ["clip0000.mp4"])
     with pytest.raises(UserError, match="none of the 1 videos"):
         prepare("table", table, tmp_path, tmp_path / "out", workers=0)
-    assert prepare("table", table, drawn.parent, tmp_path / "out", workers=0).videos == 1
+    assert prepare("table", table, synthetic.parent, tmp_path / "out", workers=0).videos == 1
 
 
 def test_extract_is_split_killed_and_resumed_to_the_same_bytes(videos, tmp_path):
@@ -172,9 +172,9 @@ def test_extract_is_split_killed_and_resumed_to_the_same_bytes(videos, tmp_path)
     assert contents(out) == contents(tmp_path / "one")
 
 
-def test_a_shard_whose_videos_are_all_bad_is_empty_and_still_extracts(drawn, tmp_path):
+def test_a_shard_whose_videos_are_all_bad_is_empty_and_still_extracts(synthetic, tmp_path):
     for name in ("a", "c"):
-        shutil.copy(drawn.parent / "clip0000.mp4", tmp_path / f"{name}.mp4")
+        shutil.copy(synthetic.parent / "clip0000.mp4", tmp_path / f"{name}.mp4")
     (tmp_path / "b.mp4").write_text("gone")
     prepare("table", write_table(tmp_path / "t.csv", "abc"), tmp_path, tmp_path / "shards", shard_records=1, workers=0)
     pipeline.extract(tmp_path / "shards", "colours", tmp_path / "out", workers=0)

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from datamodules import Caption, Record, skimming
-from datamodules.errors import BadSample
-from datamodules.record import Skimmed
+from datamodules import Caption, Record
+from datamodules.core import skimming
+from datamodules.core.errors import BadSample
+from datamodules.core.record import Skimmed
 from datamodules.shards.stored import StoredRecord
 
 CAPTIONS = (Caption('a "b" \u00e9}, {', 0, 2.5), Caption("c"), Caption("d", 1e-7, 12345678.901, "step", "7"))

@@ -11,19 +11,19 @@ import pytest
 
 import pipeline
 from datamodules import StorageError, prepare
-from datamodules.errors import VidlangError
-from datamodules.media_files import MediaFiles
-from datamodules.shards import job
+from datamodules.core.errors import VidlangError
+from datamodules.preparation.media_files import MediaFiles
+from datamodules.shards.format import job
 from tests.datamodules.sources import contents, identities, prepare_features, rows_of, write_features, write_table
 from tests.support import cli
 
 
 @pytest.fixture
-def mount(drawn, tmp_path):
+def mount(synthetic, tmp_path):
     """The videos a to f, of which b was never there and c is bad. Their table lies outside."""
     (tmp_path / "mount").mkdir()
     for name in "adef":
-        shutil.copy(drawn.parent / "clip0000.mp4", tmp_path / "mount" / f"{name}.mp4")
+        shutil.copy(synthetic.parent / "clip0000.mp4", tmp_path / "mount" / f"{name}.mp4")
     (tmp_path / "mount" / "c.mp4").write_text("not a video")
     write_table(tmp_path / "table.csv", "abcdef")
     return tmp_path / "mount"
@@ -148,7 +148,7 @@ def test_extract_stops_when_its_shards_go_away_and_a_rerun_loses_nothing(
     videos, tmp_path, monkeypatch, backbone, fault
 ):
     monkeypatch.setenv("VIDLANG_OUTAGE_SECONDS", "0")
-    monkeypatch.setattr("datamodules.shards.storage.RETRY_DELAYS_SECONDS", (), raising=False)
+    monkeypatch.setattr("datamodules.io.storage.RETRY_DELAYS_SECONDS", (), raising=False)
     mount = shutil.copytree(videos, tmp_path / "mount")
     last = mount / "shard-000002.tar"
     faults = {

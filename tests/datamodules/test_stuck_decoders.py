@@ -14,11 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
-from datamodules import BadSample, ShardSet, StorageError, check, heartbeat, limits, prepare
+from datamodules import BadSample, ShardSet, StorageError, check, prepare
+from datamodules.core import limits
 from datamodules.media import probe
+from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.source import Source
-from datamodules.media.track import VideoTrack
-from datamodules.parallel import Lost, ordered_map
+from datamodules.workers import heartbeat
+from datamodules.workers.parallel import Lost, ordered_map
 from tests.datamodules.faults import crash, hang
 from tests.datamodules.media.clips import FPS, encode, numbered_frames
 from tests.datamodules.media.test_pictures import PIXELS, saved
@@ -102,7 +104,7 @@ def test_a_video_that_hangs_or_crashes_its_decoder_is_named_and_the_rest_go_on(t
     assert command == "check" or [stored.key for stored in ShardSet(out)] == ["first", "middle", "last"]
 
 
-def test_input_past_the_limits_is_refused_from_its_header(drawn, tmp_path):
+def test_input_past_the_limits_is_refused_from_its_header(synthetic, tmp_path):
     png = bytearray(saved(PIXELS, "PNG"))
     png[16:24] = struct.pack(">II", 8200, 8200)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
@@ -113,7 +115,7 @@ def test_input_past_the_limits_is_refused_from_its_header(drawn, tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     os.truncate(tmp_path / "huge.mp4", limits.MOST_MEMBER_BYTES + 1)
-    shutil.copy(drawn.parent / "clip0000.mp4", tmp_path / "good.mp4")
+    shutil.copy(synthetic.parent / "clip0000.mp4", tmp_path / "good.mp4")
     table = write_table(tmp_path / "table.csv", [*files, "good.mp4"])
     report = prepare("table", table, tmp_path, tmp_path / "out", encoding=None, workers=0)
     assert report.videos == 1 and [

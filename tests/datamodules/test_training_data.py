@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import BatchPlan, ShardSet, VideoTextDataModule
-from datamodules.phases import in_phases
-from datamodules.seeding import generators_at
-from tests.datamodules.samples import Plain, drawn_from
+from datamodules.batches.phases import in_phases
+from datamodules.batches.seeding import generators_at
+from tests.datamodules.samples import Plain, sampled_from
 from tests.support import write_feature_shards
 
 
@@ -67,6 +67,6 @@ class Wrapped(Phased):
 def test_phases_take_turns_and_change_no_sample_or_skip_and_a_subclass_is_not_passed_over(tmp_path):
     shards = write_feature_shards(tmp_path, [40], spoil={"v1", "v4", "v7", "v10"})
     together, apart = Phased(), Wrapped()
-    ((keys, (samples,), skips),) = drawn_from(shards, 1, 40, together)
-    assert skips and drawn_from(shards, 1, 40, apart) == [(keys, [[("wrapped", one) for one in samples]], skips)]
+    ((keys, (samples,), skips),) = sampled_from(shards, 1, 40, together)
+    assert skips and sampled_from(shards, 1, 40, apart) == [(keys, [[("wrapped", one) for one in samples]], skips)]
     assert together.phases[:4] == ["first"] * 4 and apart.phases[:4] == ["first", "second"] * 2

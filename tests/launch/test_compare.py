@@ -13,14 +13,14 @@ import pytest
 import yaml
 
 from datamodules import Caption, Record
-from datamodules.shards.manifest import Manifest
-from datamodules.shards.writer import encode_features, write_shard
+from datamodules.shards.format.manifest import Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
 from launch.comparing import plots
 from launch.comparing.jobs import jobs_of
 from launch.comparing.plan import Budget, load_plan, shipped_plans
 from launch.comparing.report import write_report
 from launch.comparing.running import local_slots
-from launch.local import vidlang_command
+from launch.processes.local import vidlang_command
 from pipeline import load_recipe
 from tests.every_model import MODELS
 from tests.support import TOY, TOY_EXTRACTOR, assert_identical_runs, cli, steps_done, train_toy, wait_for, wandb_records

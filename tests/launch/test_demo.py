@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from datamodules.media import open_video, read_audio
-from launch.demo_clips import COLOURS, DIRECTIONS, SAMPLE_RATE, shuffled_scenes
+from launch.subcommands.demo_clips import COLOURS, DIRECTIONS, SAMPLE_RATE, shuffled_scenes
 from tests.support import cli
 
 
-def test_a_drawn_clip_shows_and_sounds_as_its_caption_says(drawn):
+def test_a_drawn_clip_shows_and_sounds_as_its_caption_says(synthetic):
     for number, scene in enumerate(shuffled_scenes(0)[:6]):
-        with (drawn.parent / f"clip{number:04d}.mp4").open("rb") as file:
+        with (synthetic.parent / f"clip{number:04d}.mp4").open("rb") as file:
             with open_video(file) as video:
                 frames = video.frames_at([1, 2], 64).astype(int)
             audio = read_audio(file, 1, 2, SAMPLE_RATE)

@@ -12,15 +12,15 @@ import pytest
 import pipeline
 from launch import early_checks, mistakes
 from launch.cli import main
-from launch.local import vidlang_command
-from pipeline.config.recipe import parse_recipe
-from pipeline.models.registry import ARCHITECTURES, find_architecture, find_sections
+from launch.processes.local import vidlang_command
+from pipeline.models.common.registry import ARCHITECTURES, find_architecture, find_sections
+from pipeline.recipe_loading import parse_recipe
 from tests.support import cli
 
 # Each command runs in a fork of one interpreter that has not imported torch. Its body only says that it was reached.
 WITHOUT_TORCH = """
 import io, json, os, sys
-import datamodules.preparing, launch.cli, launch.early_checks, pipeline.doctor.children
+import datamodules.preparation.preparing, launch.cli, launch.early_checks, pipeline.doctor.children
 launch.cli.build_parser = lambda built=launch.cli.build_parser(): built
 launch.mistakes._SECONDS = 300
 for name in launch.early_checks.CHECKS:
@@ -190,7 +190,7 @@ def test_checks_that_block_or_fail_are_left_to_the_command(monkeypatch):
 
 def test_every_architectures_recipe_is_parsed_without_torch():
     names = [f"{name}/{size}" for name in ARCHITECTURES for size in ("tiny", "paper")]
-    code = "import sys; from pipeline.config.recipe import parse_recipe as p; sys.modules['torch'] = None\n"
+    code = "import sys; from pipeline.recipe_loading import parse_recipe as p; sys.modules['torch'] = None\n"
     code += "for name in sys.argv[1:]: print(p(name))"
     printed = subprocess.run([sys.executable, "-c", code, *names], stdout=subprocess.PIPE, text=True).stdout
     assert printed.splitlines() == [str(parse_recipe(name)) for name in names]

@@ -3,7 +3,7 @@
 import pytest
 
 import pipeline
-from pipeline.measuring.drawn_shards import draw_shards
+from pipeline.measuring.synthetic_shards import draw_shards
 from tests.every_model import MODELS
 from tests.support import cli
 

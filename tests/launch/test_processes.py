@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from launch import exit_codes
-from launch.local import vidlang_command
+from launch.processes.local import vidlang_command
 from tests.processes import children, descendants, is_running, started
 from tests.ranks import Case, free_port, launch
 from tests.support import (

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launch import allocation
+from launch.processes import allocation
 from pipeline import load_recipe
 from tests.processes import started
 from tests.ranks import Case, free_port, launch

@@ -8,14 +8,15 @@ import sys
 
 import pytest
 
-from launch import allocation, slurm
 from launch.arguments import build_parser
+from launch.processes import allocation
+from launch.subcommands import slurm
 from tests.launch.test_slurm import ask, cluster, field, has_ended, submit  # noqa: F401
 from tests.support import cli, steps_done, toy_arguments, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
-REQUEUE = shlex.join([sys.executable, "-c", "from launch.slurm_task import requeue; requeue()"])
+REQUEUE = shlex.join([sys.executable, "-c", "from launch.processes.slurm_task import requeue; requeue()"])
 ON_GPUS = {"trainer.accelerator": "auto", "stages.all.global_batch_size": 16}
 
 
@@ -28,7 +29,9 @@ def _empty_queue():
 
 def raising(error):
     """The command line, whose command raises this."""
-    code = f"from datamodules.errors import *\nfrom launch import cli\ndef fail(options): raise {error}('it broke')\n"
+    code = (
+        f"from datamodules.core.errors import *\nfrom launch import cli\ndef fail(options): raise {error}('it broke')\n"
+    )
     return shlex.join([sys.executable, "-c", code + "cli.commands.run_check = fail\nexit(cli.main(['check', 'x']))"])
 
 

@@ -9,10 +9,10 @@ from lightning.pytorch import Callback
 
 import pipeline
 from datamodules import ShardSet
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.measuring import memory
-from pipeline.measuring.drawn_shards import draw_shards
-from pipeline.training.bare_loop import BareLoop
+from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.training.performance.bare_loop import BareLoop
 from tests.support import TOY, assert_identical_runs, cli, curve, train_toy
 
 QUICK = ["--seconds", "0.05", "--trainer.accelerator", "cpu", "--trainer.workers", "0"]
@@ -26,13 +26,18 @@ def test_bench_reports_each_stage_consistently(capfd, features):
         rates = {name: stage[f"{name}_records_per_second"] for name in ("loader", "model")}
         assert stage["limited_by"] == min(rates, key=rates.get)
         assert rates["model"] * stage["step_seconds"] == pytest.approx(records)
-        assert stage["groups_per_pass"] == stage["largest_groups_per_pass"] == 2
+        assert stage["groups_per_micro_batch"] == stage["largest_groups_per_micro_batch"] == 2
         assert stage["mfu"] > 0 and stage["peak_memory_bytes"] > 1e8
 
 
 def test_bench_without_shards_draws_video_and_prints_a_table(capfd):
     status, out, _ = cli(capfd, "bench", "vatt/tiny", *QUICK, "--stages.all.global_batch_size", 8)
-    assert status == 0 and "frames from drawn shards" in out and "limited by" in out and "groups_per_pass" in out
+    assert (
+        status == 0
+        and "frames from synthetic shards" in out
+        and "limited by" in out
+        and "groups_per_micro_batch" in out
+    )
 
 
 @pytest.mark.parametrize(

@@ -44,16 +44,16 @@ def test_the_frames_and_masks_are_those_that_training_draws(narrated, tmp_path):
     pipeline.preview("videobert/tiny", narrated, tmp_path / "page.html", overrides, samples=1)
     bench = Bench.new("videobert", narrated, overrides)
     place = bench.shards.order(3).locate(0)
-    sample = bench.builder().sample(bench.shards.read(place.shard, place.record), np.random.default_rng([3, 0]))
+    sample = bench.collator().sample(bench.shards.read(place.shard, place.record), np.random.default_rng([3, 0]))
     page = Page(tmp_path / "page.html")
     assert np.array_equal(page.frames(), sample.video.reshape(-1, 32, 32, 3))
     assert " ".join(map(bench.saved.tokenizer.piece, sample.masked_ids)) in page.text and "[MASK]" in page.text
     assert [a.get("class") for _, a in page.tags].count("row chosen") == sample.selected_frames.sum()
 
 
-def test_captions_and_ids_stay_text(drawn, tmp_path):
+def test_captions_and_ids_stay_text(synthetic, tmp_path):
     caption, name = "</li><script>alert(1)</script> &amp; <img src=x>", "<b>&.mp4"
-    (tmp_path / name).write_bytes((drawn.parent / "clip0000.mp4").read_bytes())
+    (tmp_path / name).write_bytes((synthetic.parent / "clip0000.mp4").read_bytes())
     (tmp_path / "t.csv").write_text(f"video,caption\n{name},{caption}\n")
     prepare("table", tmp_path / "t.csv", tmp_path, tmp_path / "<i>", workers=0)
     pipeline.preview("univl/tiny", tmp_path / "<i>", tmp_path / "page.html", samples=1)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from datamodules import UserError
 from pipeline import load_recipe
-from pipeline.config.recipe import shipped_recipes
+from pipeline.recipe_loading import shipped_recipes
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -62,7 +62,7 @@ def test_a_mistake_is_named(key, value, message):
 def test_more_ranks_than_groups_share_them_and_keep_the_batch():
     recipe = load_recipe("univl/tiny")
     alone, shared = recipe.plan("encoders"), recipe.plan("encoders", 2 * recipe.plan("encoders").groups)
-    assert (shared.groups, shared.group_size, shared.passes) == (alone.groups, alone.group_size, 1)
+    assert (shared.groups, shared.group_size, shared.micro_batches) == (alone.groups, alone.group_size, 1)
     assert shared.team_of(3) == range(2, 4) and shared.groups_of(3, 0) == range(1, 2)
 
 

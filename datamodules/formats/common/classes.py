@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from datamodules.errors import UserError
-from datamodules.record import Label
+from datamodules.core.errors import UserError
+from datamodules.core.record import Label
 
 
 class Classes:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Span
 from datamodules.formats.common.files import open_text
 from datamodules.formats.common.times import parse_seconds
-from datamodules.record import Span
 
 _log = logging.getLogger(__name__)
 

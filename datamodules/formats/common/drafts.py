@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import ITEM_FIELDS, Caption, Item, Label, Question, Record, Score, Segment, Source, Span
 from datamodules.formats.common.videos import VideoFolder
-from datamodules.record import ITEM_FIELDS, Caption, Item, Label, Question, Record, Score, Segment, Source, Span
 
 NO_QUESTION = object()
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from datamodules.core.record import Label, Source, Span
 from datamodules.formats.common.drafts import Draft
 from datamodules.formats.common.videos import VideoFolder
-from datamodules.record import Label, Source, Span
 
 Excerpts = Mapping[tuple[str, Span], tuple[str, list[Label]]]
 """By upload and span: the place in the annotations, and the labels, of which a test set may have none."""

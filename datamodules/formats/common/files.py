@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 
 _CHUNK_CHARACTERS = 2**20
 _LONGEST_ENTRY = 64_000_000

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import translate
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from datamodules.formats.common.files import list_files, read_lines
 from datamodules.formats.common.splits import in_split, refuse_split, splits_in_name
 

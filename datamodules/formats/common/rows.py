@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Span
 from datamodules.formats.common.files import content_suffix, read_json, read_json_lines, read_lines, stream_json
 from datamodules.formats.common.times import is_no_time, parse_number, parse_seconds, parse_span
-from datamodules.record import Span
 
 _INTEGER = re.compile(r"(-?\d{1,18})(?:[.,]0{0,2})?")  # Not 1,000, which may be a thousand.
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from datamodules.core.record import Source, Span
 from datamodules.formats.common.cues import read_cues
 from datamodules.formats.common.drafts import Drafts
 from datamodules.formats.common.locating import folder_of, side_files
 from datamodules.formats.common.rows import Row, read_entries
 from datamodules.formats.common.videos import VideoFolder
-from datamodules.record import Source, Span
 
 _log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 
 _SYNONYMS = {"training": "train", "val": "validate", "valid": "validate", "validation": "validate", "testing": "test"}
 SPLIT_WORD = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id|idate|idation)?|test(?:ing)?|blindtest)(?![a-z])")

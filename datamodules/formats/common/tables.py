@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from datamodules.formats.common.files import content_suffix, is_comment, open_text, read_json_lines, read_lines
 from datamodules.formats.common.rows import Row
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from datetime import time, timedelta
 from decimal import Decimal
 
-from datamodules.errors import UserError
-from datamodules.record import Span
+from datamodules.core.errors import UserError
+from datamodules.core.record import Span
 
 _CLOCK = re.compile(r"(?:(\d+):([0-5]?\d)|(\d+)):([0-5]?\d(?:[.,]\d+)?)")
 _DECIMAL = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?")

@@ -4,9 +4,9 @@ import posixpath
 import re
 from pathlib import Path
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from datamodules.formats.common.files import list_files, read_json
-from datamodules.lazy import lazy
 
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".qt", ".mkv", ".webm", ".avi", ".divx", ".gif", ".flv", ".f4v", ".wmv", ".asf"),

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clips import draw_bag
-from datamodules.errors import UserError
-from datamodules.lazy import lazy
+from datamodules.batches.clips import draw_bag
+from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing, pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.models.actbert.config import ActBERTData
 from pipeline.models.actbert.layout import Tangle
 from pipeline.models.actbert.reader import RegionClipReader
-from pipeline.models.base import Builder
+from pipeline.models.common.base import Collator
 from pipeline.objectives.corruption import draw_mismatch, mask_words, mismatched_texts, select_frames
 from pipeline.objectives.targets import Targets
 from pipeline.streams.regions import Regions
@@ -69,7 +69,7 @@ class RegionInputs:
 class ActBERTBatch:
     ids: Tensor
     """Each text that some pair uses, once."""
-    text: Pattern
+    text: AttentionMask
     video: Tensor
     frames: Packing
     hidden_actions: Tensor
@@ -86,7 +86,7 @@ class ActBERTBatch:
 
 
 @dataclass(frozen=True)
-class ActBERTBuilder(Builder):
+class ActBERTCollator(Collator):
     data: ActBERTData
     reader: RegionClipReader  # type: ignore[assignment]
 
@@ -123,7 +123,7 @@ class ActBERTBuilder(Builder):
         actions = [sample.selected_actions & (sample.action_labels != _NO_VERB) for sample in samples]
         return ActBERTBatch(
             ids=ids,
-            text=Pattern.full(text),
+            text=AttentionMask.full(text),
             video=video,
             frames=frames,
             hidden_actions=torch.from_numpy(np.concatenate([sample.hidden_actions for sample in samples])[:, None]),

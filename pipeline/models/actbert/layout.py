@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Stream:
 
     rows: Tensor
     """For each token, its row among the states that were computed once for each text or clip."""
-    own: Pattern
+    own: AttentionMask
     key_rows: Tensor
     """The rows of `[its own keys; one extra key for each action]` that make up its keys in a tangled block."""
-    tangled: Pattern
-    from_actions: Pattern
+    tangled: AttentionMask
+    from_actions: AttentionMask
 
     @property
     def firsts(self) -> Tensor:
@@ -74,6 +74,8 @@ def one_token_each(sequences: int, device: torch.device) -> Packing:
     return Packing.on_device(torch.ones(sequences, dtype=torch.int32, device=device), sequences, 1)
 
 
-def _full(queries: Packing, keys: Packing) -> Pattern:
-    """`Pattern.full`, with the count of query and key pairs estimated from the mean lengths."""
-    return Pattern(queries, keys, keys.real[:, None, None, :], "full", queries.tokens * keys.tokens // keys.sequences)
+def _full(queries: Packing, keys: Packing) -> AttentionMask:
+    """`AttentionMask.full`, with the count of query and key pairs estimated from the mean lengths."""
+    return AttentionMask(
+        queries, keys, keys.real[:, None, None, :], "full", queries.tokens * keys.tokens // keys.sequences
+    )

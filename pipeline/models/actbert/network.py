@@ -12,23 +12,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.loading import to_device
-from pipeline.layers.attention import Pattern
-from pipeline.layers.dropout import Dropout
+from datamodules.workers.loading import to_device
 from pipeline.layers.embeddings import TextEncoder
-from pipeline.layers.execution import count_flops
 from pipeline.layers.heads import TiedHead, TransformHead
-from pipeline.layers.packing import Packing, pack
+from pipeline.layers.kernels.dropout import Dropout
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.stacks import StackInputs, run_stack
+from pipeline.layers.runtime.execution import count_flops
+from pipeline.layers.runtime.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import Encoder, LayerNorm, layer_flops
 from pipeline.models.actbert.batch import WHOLE_FRAME, ActBERTBatch, RegionInputs
 from pipeline.models.actbert.config import PUBLISHED_REGION_CLASSES, PUBLISHED_REGION_FEATURE_WIDTH, ActBERTConfig
 from pipeline.models.actbert.layout import Tangle, one_token_each
 from pipeline.models.actbert.reader import ClipWithRegions
 from pipeline.models.actbert.tangled import TangledBlock
-from pipeline.models.base import Losses, Network, Work
-from pipeline.models.pairs import Pairs, PairStates
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.objectives.completion import classification_loss, word_loss
 from pipeline.objectives.masked_objects import masked_object_loss
 
@@ -109,7 +109,7 @@ class ActBERT(Network):
         self.draw_weights(self)
         self._text_only_layers = config.text_layers - config.tangled_blocks
 
-    def read_text(self, ids: Tensor, text: Pattern) -> Tensor:
+    def read_text(self, ids: Tensor, text: AttentionMask) -> Tensor:
         """The layers before the first tangled block, which a text needs only once for all its pairs."""
         encoder = self.text_encoder
         embedded = encoder.placement(encoder.words(ids), text.queries.position)
@@ -161,8 +161,8 @@ class ActBERT(Network):
             ids, text = pack(texts[first : first + chunk])
             pairs = torch.arange(text.sequences * len(clips))
             tangle = Tangle.of(text, frames, regions.packing, pairs // len(clips), pairs % len(clips))
-            ids, pattern, tangle = to_device((ids, Pattern.full(text), tangle), self.device)
-            logits = self.match_head(self.entangle(States(self.read_text(ids, pattern), *visual), tangle), tangle)
+            ids, mask, tangle = to_device((ids, AttentionMask.full(text), tangle), self.device)
+            logits = self.match_head(self.entangle(States(self.read_text(ids, mask), *visual), tangle), tangle)
             scores.append(logits[:, 0] - logits[:, 1])
         return torch.cat(scores).view(len(texts), len(clips))
 
@@ -208,10 +208,10 @@ class ActBERT(Network):
         tokens = sum(len(stream.rows) for stream in batch.tangle.streams)
         return Work(tokens, 3 * flops + self.backbone_flops(batch.video))
 
-    def _encoder_flops(self, text: Pattern, tangle: Tangle) -> int:
+    def _encoder_flops(self, text: AttentionMask, tangle: Tangle) -> int:
         config, flops = self.config, 0
-        for pattern, layers in ((text, self._text_only_layers), (tangle.text.own, config.tangled_blocks)):
-            flops += layers * layer_flops(config, pattern)
+        for mask, layers in ((text, self._text_only_layers), (tangle.text.own, config.tangled_blocks)):
+            flops += layers * layer_flops(config, mask)
         for visual, stream in ((self.action_encoder, tangle.actions), (self.region_encoder, tangle.regions)):
             projection = visual.projection
             flops += visual.encoder.flops(stream.own)
@@ -219,9 +219,9 @@ class ActBERT(Network):
         return flops + sum(block.flops(tangle) for block in self.tangled_blocks if isinstance(block, TangledBlock))
 
 
-def _run(layers: Sequence[Any], states: Tensor, pattern: Pattern) -> Tensor:
-    (output,) = run_stack(layers, StackInputs(states, pattern))
-    count_flops(lambda: sum(layer_flops(layer.attention.config, pattern) for layer in layers), output)
+def _run(layers: Sequence[Any], states: Tensor, mask: AttentionMask) -> Tensor:
+    (output,) = run_stack(layers, StackInputs(states, mask))
+    count_flops(lambda: sum(layer_flops(layer.attention.config, mask) for layer in layers), output)
     return output
 
 

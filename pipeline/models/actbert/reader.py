@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.clip_readers import FeatureReader, FrameReader, Span
-from datamodules.errors import UserError
-from datamodules.lazy import lazy
+from datamodules.batches.clip_readers import FeatureReader, FrameReader, Span
+from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.models.actbert.config import ActBERTData

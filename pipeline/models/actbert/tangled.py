@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern, attend
-from pipeline.layers.dropout import dropout
+from pipeline.layers.kernels.attention import attend
+from pipeline.layers.kernels.dropout import dropout
+from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.transformer import FeedForward, Layer, LayerNorm, TransformerConfig, feedforward_flops
 from pipeline.models.actbert.config import ActBERTConfig
 from pipeline.models.actbert.layout import Stream, Tangle
@@ -62,9 +63,9 @@ class TangledBlock(Layer):
             total += feedforward_flops(part.config, len(stream.rows))
         return total
 
-    def _attend(self, query: Tensor, key_value: Tensor, pattern: Pattern) -> Tensor:
+    def _attend(self, query: Tensor, key_value: Tensor, mask: AttentionMask) -> Tensor:
         config = self.config
         key, value = key_value.unflatten(1, (2, config.tangled_heads, -1)).unbind(1)
         dropout = config.attention_dropout if self.training and config.dropout else 0.0
         query = query.unflatten(1, (config.tangled_heads, -1))
-        return attend(query, key, value, pattern, dropout=dropout, kernel=self.attention_kernel).flatten(1)
+        return attend(query, key, value, mask, dropout=dropout, kernel=self.attention_kernel).flatten(1)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clips import draw_bag, draw_silent_clip
+from datamodules.batches.clips import draw_bag, draw_silent_clip
 from datamodules.shards.stored import StoredRecord
 from pipeline.layers.joining import all_pairs
-from pipeline.layers.packing import pack
-from pipeline.models.base import Builder
+from pipeline.layers.kernels.packing import pack
 from pipeline.models.cbt.config import CBTData
-from pipeline.models.pairs import Pairs
+from pipeline.models.common.base import Collator
+from pipeline.models.common.pairs import Pairs
 from pipeline.objectives.targets import Targets
 
 
@@ -43,7 +43,7 @@ class CBTBatch:
 
 
 @dataclass(frozen=True)
-class CBTBuilder(Builder):
+class CBTCollator(Collator):
     data: CBTData
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:

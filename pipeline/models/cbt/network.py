@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.loading import to_device
-from pipeline.layers.attention import Pattern
-from pipeline.layers.embeddings import Placement, TextEncoder
-from pipeline.layers.packing import pack
+from datamodules.workers.loading import to_device
+from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import Encoder, Subset
-from pipeline.models.base import Losses, Network, Work
 from pipeline.models.cbt.batch import CBTBatch
 from pipeline.models.cbt.config import CBTConfig
-from pipeline.models.pairs import Pairs, PairStates, score_in_chunks
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates, score_in_chunks
 from pipeline.objectives.completion import classification_loss, masked_frame_nce
 
 
@@ -27,11 +27,11 @@ class VisualTransformer(nn.Module):
     def __init__(self, config: CBTConfig, feature_width: int) -> None:
         super().__init__()
         self.projection = nn.Linear(feature_width, config.width)
-        self.placement = Placement(config, config.video_positions)
+        self.placement = PositionEmbeddings(config, config.video_positions)
         self.encoder = Encoder(replace(config, heads=config.video_heads), config.video_layers)
 
-    def forward(self, features: Tensor, pattern: Pattern) -> Tensor:
-        return self.encoder(self.placement(self.projection(features), pattern.queries.position), pattern)
+    def forward(self, features: Tensor, mask: AttentionMask) -> Tensor:
+        return self.encoder(self.placement(self.projection(features), mask.queries.position), mask)
 
 
 class CBT(Network):
@@ -69,8 +69,8 @@ class CBT(Network):
 
     def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[np.ndarray]) -> Tensor:
         video, rows = pack(clips)
-        video, pattern = to_device((video, Pattern.full(rows)), self.device)
-        frames = self.video_encoder(self.features(video), pattern)
+        video, mask = to_device((video, AttentionMask.full(rows)), self.device)
+        frames = self.video_encoder(self.features(video), mask)
         return score_in_chunks(
             texts, [len(c) for c in clips], self.device, lambda pairs: self.pair_scores(pairs, frames)
         )
@@ -80,7 +80,7 @@ class CBT(Network):
         return PairStates.of(self._cross(pairs, frames), pairs.joint)
 
     def pair_flops(self, pairs: Pairs) -> int:
-        return self._video_flops(pairs) + self._text_flops(pairs) + self.cross_encoder.flops(pairs.joint.pattern)
+        return self._video_flops(pairs) + self._text_flops(pairs) + self.cross_encoder.flops(pairs.joint.mask)
 
     def encoder_parts(self) -> list[nn.Module]:
         return [self.text_encoder, self.video_encoder, self.cross_encoder]
@@ -110,13 +110,13 @@ class CBT(Network):
         if "align" in objectives:
             tokens += len(pairs.ids)
             flops += self._text_flops(pairs) * (3 if self.word_table().requires_grad else 1)
-            flops += 3 * self.cross_encoder.flops(pairs.joint.pattern, tokens, pairs.joint.firsts)
+            flops += 3 * self.cross_encoder.flops(pairs.joint.mask, tokens, pairs.joint.firsts)
             flops += 6 * len(pairs.text_of) * width**2
         return Work(tokens, flops)
 
     def _cross(self, pairs: Pairs, frames: Tensor, keep: Subset | None = None) -> Tensor:
         states = torch.cat([self.text_encoder(pairs.ids, pairs.text), frames])
-        return self.cross_encoder(states, pairs.joint.pattern, pairs.joint.rows, keep)
+        return self.cross_encoder(states, pairs.joint.mask, pairs.joint.rows, keep)
 
     def pair_scores(self, pairs: Pairs, frames: Tensor) -> Tensor:
         return self.pair_scorer(self._cross(pairs, frames, pairs.joint.firsts)).squeeze(1).float()

@@ -9,7 +9,7 @@ from pipeline.config.sections import VideoConfig
 from pipeline.layers.pretrained import KeyMap, head_keys, module_keys, text_encoder_keys
 from pipeline.models.clipbert.cnn import GridCNN
 from pipeline.models.clipbert.config import ClipBERTConfig, ClipBERTData
-from pipeline.models.conversion import Conversion, Shapes, bert_tokenizer, heads_for
+from pipeline.models.common.conversion import Conversion, Shapes, bert_tokenizer, heads_for
 
 _BERT = "transformer.bert"
 _GRID = f"{_BERT}.visual_embeddings"

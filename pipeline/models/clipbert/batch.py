@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clips import distinct_clips
-from datamodules.errors import BadSample
+from datamodules.batches.clips import distinct_clips
+from datamodules.core.errors import BadSample
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing, pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.layers.transformer import Subset
-from pipeline.models.base import Builder
 from pipeline.models.clipbert.config import ClipBERTData
 from pipeline.models.clipbert.reader import SparseReader
+from pipeline.models.common.base import Collator
 from pipeline.objectives.corruption import MaskedText, draw_mismatch, mask_words, mismatched_texts
 from pipeline.objectives.targets import Targets
 
@@ -51,7 +51,7 @@ class ClipBERTBatch:
 
 
 @dataclass(frozen=True)
-class ClipBERTBuilder(Builder):
+class ClipBERTCollator(Collator):
     data: ClipBERTData
     reader: SparseReader
 
@@ -99,7 +99,7 @@ def collate(
         masked_ids=masked_ids,
         text=text,
         joint=joint,
-        kept=Subset(joint.part_rows[0], Pattern.full(kept, joint.pattern.keys)),
+        kept=Subset(joint.part_rows[0], AttentionMask.full(kept, joint.mask.keys)),
         words=Targets.at([texts[n].selected for n in text_of], [texts[n].ids for n in text_of], groups),
         first_rows=kept.offsets[:-1].long().view(len(texts), clips_each),
         matches=Targets.for_samples(matched, groups),

@@ -170,6 +170,6 @@ def frame_flops(config: ClipBERTConfig, size: int, backward: bool) -> int:
 
 
 def _timm_name(name: str) -> str:
-    for pattern, replacement in _TO_TIMM_NAMES:
-        name = re.sub(pattern, replacement, name)
+    for mask, replacement in _TO_TIMM_NAMES:
+        name = re.sub(mask, replacement, name)
     return name

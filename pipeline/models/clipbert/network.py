@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.loading import to_device
+from datamodules.workers.loading import to_device
 from pipeline.layers.appending import append_rows
-from pipeline.layers.dropout import Dropout
 from pipeline.layers.embeddings import TextEncoder
-from pipeline.layers.execution import by_rows, count_flops
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing, pack
+from pipeline.layers.kernels.dropout import Dropout
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.layers.pretrained import TextWeights
+from pipeline.layers.runtime.execution import by_rows, count_flops
 from pipeline.layers.transformer import LayerNorm, Subset
-from pipeline.models.base import Losses, Network, Work
 from pipeline.models.clipbert.batch import ClipBERTBatch
 from pipeline.models.clipbert.cnn import GridCNN, frame_flops
 from pipeline.models.clipbert.config import ClipBERTConfig, Fusion
-from pipeline.models.pairs import Pairs, PairStates, score_in_chunks
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates, score_in_chunks
 from pipeline.objectives.completion import classification_loss, word_loss
 
 _PIXELS_AT_ONCE = 2**22
@@ -93,7 +93,7 @@ class ClipBERT(Network):
     def encode(self, ids: Tensor, text: Packing, cells: Tensor, joint: Joint, keep: Subset | None = None) -> Tensor:
         """Each text and each grid is embedded once, however many sequences hold it."""
         words = self.bert.placement(self.bert.words(ids), text.position)
-        return self.bert.encoder(torch.cat([words, cells]), joint.pattern, joint.rows, keep)
+        return self.bert.encoder(torch.cat([words, cells]), joint.mask, joint.rows, keep)
 
     def losses(self, batch: ClipBERTBatch, objectives: Collection[str]) -> Losses:
         cells = self.grid_embedding(self.features(batch.video), batch.cells)
@@ -130,7 +130,7 @@ class ClipBERT(Network):
 
     def pair_flops(self, pairs: Pairs) -> int:
         embedded = len(pairs.ids) + pairs.frames.queries.sequences * self._grid_cells
-        return self.bert.encoder.flops(_with_cells(pairs, self._grid_cells).pattern, embedded)
+        return self.bert.encoder.flops(_with_cells(pairs, self._grid_cells).mask, embedded)
 
     def encoder_parts(self) -> list[nn.Module]:
         return [*self.cnn.trainable_parts(), self.grid_embedding, self.bert]
@@ -151,11 +151,11 @@ class ClipBERT(Network):
 
     def work(self, batch: ClipBERTBatch, objectives: Collection[str]) -> Work:
         embedded = batch.text.tokens + batch.cells.numel()
-        flops = self.bert.encoder.flops(batch.joint.pattern, embedded, batch.kept)
+        flops = self.bert.encoder.flops(batch.joint.mask, embedded, batch.kept)
         flops += len(batch.words) * self.word_head.flops_per_row
         if "match" in objectives:
             flops += 2 * batch.first_rows.numel() * self.config.width**2
-        return Work(batch.joint.pattern.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
+        return Work(batch.joint.mask.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
 
 
 def _with_cells(pairs: Pairs, cells: int) -> Joint:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.clip_readers import Span, row_count
+from datamodules.batches.clip_readers import Span, row_count
 from datamodules.media import open_video
 from datamodules.shards.stored import StoredRecord
 from pipeline.config.sections import VideoConfig

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clips import Clip
-from datamodules.record import Record
+from datamodules.batches.clips import Clip
+from datamodules.core.record import Record
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import pack, ranges
-from pipeline.models.base import Builder
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack, ranges
+from pipeline.models.common.base import Collator
 from pipeline.models.decembert.config import DeCEMBERTData
 from pipeline.models.decembert.narration import draw_window, without_repeats
 from pipeline.models.decembert.reader import DescribedClipReader
@@ -70,7 +70,7 @@ class Sequences:
 @dataclass(frozen=True)
 class DeCEMBERTBatch:
     video: Tensor
-    frames: Pattern
+    frames: AttentionMask
     sequences: Sequences
     words: Targets
     matches: Targets
@@ -79,7 +79,7 @@ class DeCEMBERTBatch:
 
 
 @dataclass(frozen=True)
-class DeCEMBERTBuilder(Builder):
+class DeCEMBERTCollator(Collator):
     data: DeCEMBERTData
     reader: DescribedClipReader  # type: ignore[assignment]
 
@@ -122,9 +122,9 @@ class DeCEMBERTBuilder(Builder):
             focuses.append(Focus(sample.focus.frames, captions) if is_matched else None)
         blocks = None
         if "constrained_attention" in self.objectives:
-            blocks = AttentionBlocks.of(focuses, sequences.joint.pattern.keys, len(groups))
+            blocks = AttentionBlocks.of(focuses, sequences.joint.mask.keys, len(groups))
         words, matches = Targets.at(selected, labels, len(groups)), Targets.for_samples(matched, len(groups))
-        return DeCEMBERTBatch(video, Pattern.full(frames), sequences, words, matches, blocks)
+        return DeCEMBERTBatch(video, AttentionMask.full(frames), sequences, words, matches, blocks)
 
     def _narration(
         self, captions: list[Clip], record: Record, rng: np.random.Generator

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig, Normalisation
 from pipeline.config.sections import require_at_least, require_shares
 
@@ -30,7 +30,7 @@ class DeCEMBERTConfig(ModelConfig):
 @dataclass(frozen=True)
 class DeCEMBERTData:
     min_window: int = 3
-    """The number of consecutive ASR captions is drawn between this and `max_window`."""
+    """The number of consecutive ASR captions is sampled between this and `max_window`."""
     max_window: int = 8
     caption_tokens: int = 12
     """For each caption of a window, and for the task name, with the closing `[SEP]`."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.clips import Clip, clip_of
-from datamodules.errors import BadSample
-from datamodules.record import Record
+from datamodules.batches.clips import Clip, clip_of
+from datamodules.core.errors import BadSample
+from datamodules.core.record import Record
 from pipeline.models.decembert.config import DeCEMBERTData
 
 _SHORTEST_REPEAT = 2
@@ -26,7 +26,7 @@ class Window:
 
 
 def draw_window(record: Record, data: DeCEMBERTData, rng: np.random.Generator) -> Window:
-    """Captions of one span are wordings of the same thing, and only one is drawn. So untimed ones stand alone."""
+    """Captions of one span are wordings of the same thing, and only one is sampled. So untimed ones stand alone."""
     wordings: dict[tuple[float, float], list[Clip]] = {}
     for caption in [caption for caption in record.captions if caption.start is not None] or record.captions:
         clip = clip_of(caption, record.duration)

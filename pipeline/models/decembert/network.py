@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.loading import to_device
-from pipeline.layers.attention import Pattern
-from pipeline.layers.embeddings import Placement, TextEncoder
-from pipeline.layers.execution import count_flops
+from datamodules.workers.loading import to_device
+from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
 from pipeline.layers.heads import TiedHead
-from pipeline.layers.packing import pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.layers.stacks import StackInputs, run_stack
+from pipeline.layers.runtime.execution import count_flops
+from pipeline.layers.runtime.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm
-from pipeline.models.base import Losses, Network, Work
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequences
 from pipeline.models.decembert.config import DeCEMBERTConfig
 from pipeline.models.decembert.reader import DescribedClip
-from pipeline.models.pairs import Pairs, PairStates
 from pipeline.objectives.completion import word_loss
 from pipeline.objectives.constrained_attention import AttentionBlocks, caption_attention, constrained_attention_loss
 from pipeline.objectives.one_hot import one_hot_loss
@@ -38,10 +38,10 @@ class VideoEncoder(nn.Module):
             nn.Linear(feature_width, config.projection_width),
             nn.Linear(config.projection_width, config.width),
         )
-        self.placement = Placement(config, config.video_positions, types=1)
+        self.placement = PositionEmbeddings(config, config.video_positions, types=1)
         self.encoder = Encoder(config, config.video_layers)
 
-    def forward(self, features: Tensor, frames: Pattern) -> Tensor:
+    def forward(self, features: Tensor, frames: AttentionMask) -> Tensor:
         return self.encoder(self.placement(self.projection(features), frames.queries.position), frames)
 
 
@@ -53,10 +53,10 @@ class WatchedLayer(Layer):
         self.attention = Attention(config)
         self.feedforward = FeedForward(config)
 
-    def forward(self, states: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, states: Tensor, mask: AttentionMask) -> tuple[Tensor, Tensor, Tensor]:
         attention = self.attention
         query, key_value = attention.project(states, states)
-        states = self.feedforward(attention.norm(states + attention.branch(query, key_value, pattern)))
+        states = self.feedforward(attention.norm(states + attention.branch(query, key_value, mask)))
         return states, query, key_value[:, : query.shape[1]]
 
 
@@ -82,7 +82,7 @@ class DeCEMBERT(Network):
         """The states of the sequences and, given `blocks`, the layers' attention between frames and captions."""
         text = self.embed_words(sequences.ids, sequences.positions, sequences.types)
         states = torch.cat([frame_states, text]).index_select(0, sequences.joint.rows)
-        return self.run_layers(states, sequences.joint.pattern, blocks)
+        return self.run_layers(states, sequences.joint.mask, blocks)
 
     def losses(self, batch: DeCEMBERTBatch, objectives: Collection[str]) -> Losses:
         frame_states = self.video_encoder(self.features(batch.video), batch.frames)
@@ -99,15 +99,15 @@ class DeCEMBERT(Network):
         return Losses(losses, {})
 
     def match_logits(self, states: Tensor, sequences: Sequences) -> Tensor:
-        return self.match_head(sequences.joint.pattern.queries.mean(states)).float()
+        return self.match_head(sequences.joint.mask.queries.mean(states)).float()
 
     def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[DescribedClip]) -> Tensor:
         """The query takes the narration's place, beside each clip's frames and dense captions."""
         assert self.tokenizer is not None
         dense, counts = [clip.dense_ids(self.tokenizer) for clip in clips], [len(clip.video) for clip in clips]
         video, frames = pack([clip.video for clip in clips])
-        video, pattern = to_device((video, Pattern.full(frames)), self.device)
-        frame_states = self.video_encoder(self.features(video), pattern)
+        video, mask = to_device((video, AttentionMask.full(frames)), self.device)
+        frame_states = self.video_encoder(self.features(video), mask)
         chunk, scores = max(1, _SEQUENCES_AT_ONCE // len(clips)), []
         for first in range(0, len(texts), chunk):
             narration = [text for text in texts[first : first + chunk] for _ in clips]
@@ -119,7 +119,7 @@ class DeCEMBERT(Network):
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """Without dense captions. A word's position depends on its clip, so it is embedded for each of its pairs."""
-        joint, tokens = pairs.joint, pairs.joint.pattern.queries
+        joint, tokens = pairs.joint, pairs.joint.mask.queries
         word_rows = joint.part_rows[0]
         frame_counts = pairs.frames.queries.lengths.index_select(0, pairs.clip_of)
         positions = (tokens.position + frame_counts.index_select(0, tokens.sequence)).index_select(0, word_rows)
@@ -128,12 +128,12 @@ class DeCEMBERT(Network):
         frames = self.video_encoder(features.masked_fill(pairs.hidden, 0), pairs.frames)
         word_sources = len(frames) + torch.arange(len(ids), device=ids.device)
         rows = (joint.rows - len(pairs.ids)).index_copy(0, word_rows, word_sources)
-        states, _ = self.run_layers(torch.cat([frames, words]).index_select(0, rows), joint.pattern, None)
+        states, _ = self.run_layers(torch.cat([frames, words]).index_select(0, rows), joint.mask, None)
         word_states, frame_states = joint.split(states)
         return PairStates(word_states, frame_states, tokens.mean(states))
 
     def pair_flops(self, pairs: Pairs) -> int:
-        return self._encoder_flops(pairs.frames, len(pairs.joint.part_rows[0]), pairs.joint.pattern)
+        return self._encoder_flops(pairs.frames, len(pairs.joint.part_rows[0]), pairs.joint.mask)
 
     def encoder_parts(self) -> list[nn.Module]:
         return [self.video_encoder, self.text_projection, self.bert]
@@ -149,27 +149,27 @@ class DeCEMBERT(Network):
         weights.initialise(self.bert, self.word_head)
 
     def work(self, batch: DeCEMBERTBatch, objectives: Collection[str]) -> Work:
-        config, pattern = self.config, batch.sequences.joint.pattern
+        config, mask = self.config, batch.sequences.joint.mask
         heads = {
             "mlm": len(batch.words) * self.word_head.flops_per_row,
             "match": 2 * len(batch.matches) * config.width**2,
-            "constrained_attention": 2 * config.text_layers * config.width * batch.blocks.pattern.pairs
+            "constrained_attention": 2 * config.text_layers * config.width * batch.blocks.mask.pairs
             if batch.blocks
             else 0,
         }
-        flops = self._encoder_flops(batch.frames, len(batch.sequences.ids), pattern)
+        flops = self._encoder_flops(batch.frames, len(batch.sequences.ids), mask)
         flops += sum(cost for objective, cost in heads.items() if objective in objectives)
-        return Work(pattern.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
+        return Work(mask.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
 
     def embed_words(self, ids: Tensor, positions: Tensor, types: Tensor) -> Tensor:
         return self.text_projection(self.bert.placement(self.bert.words(ids), positions, types)).float()
 
     def run_layers(
-        self, states: Tensor, pattern: Pattern, blocks: AttentionBlocks | None
+        self, states: Tensor, mask: AttentionMask, blocks: AttentionBlocks | None
     ) -> tuple[Tensor, list[Tensor]]:
         encoder = self.bert.encoder
-        states, *watched = run_stack(encoder.layers, StackInputs(states, pattern, watch=blocks is not None))
-        count_flops(lambda: encoder.flops(pattern), states)
+        states, *watched = run_stack(encoder.layers, StackInputs(states, mask, watch=blocks is not None))
+        count_flops(lambda: encoder.flops(mask), states)
         if blocks is None:
             return states, []
         # A GPU reads the heads of all layers in one go. A CPU is faster while one layer's fit its cache.
@@ -179,7 +179,7 @@ class DeCEMBERT(Network):
             caption_attention(*sides, blocks) for sides in zip(queries.unbind(1), keys.unbind(1), strict=True)
         ]
 
-    def _encoder_flops(self, frames: Pattern, words: int, joint: Pattern) -> int:
+    def _encoder_flops(self, frames: AttentionMask, words: int, joint: AttentionMask) -> int:
         config = self.config
         projections = frames.queries.tokens * config.projection_width * (self.feature_width + config.width)
         projections += 2 * words * config.width**2

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.clip_readers import FeatureReader, FrameReader, Span
-from datamodules.clips import without_captions
+from datamodules.batches.clip_readers import FeatureReader, FrameReader, Span
+from datamodules.batches.clips import without_captions
 from datamodules.shards.stored import StoredRecord
 from pipeline.models.decembert.config import DeCEMBERTData
 from pipeline.streams.texts import TextReader
@@ -62,9 +62,9 @@ class DescribedClipReader:
         if len(frames) > most:
             spread = (np.arange(most) + 0.5) * len(frames) / most
             frames = [frames[int(n)] for n in (np.sort(rng.choice(len(frames), most, False)) if rng else spread)]
-        drawn: list[str] = []
+        sampled: list[str] = []
         for texts in frames:
-            new = [text for text in dict.fromkeys(texts) if text not in drawn]
+            new = [text for text in dict.fromkeys(texts) if text not in sampled]
             order = rng.permutation(len(new)) if rng else np.arange(len(new))
-            drawn += [new[number] for number in order[: self.data.dense_captions_per_frame]]
-        return drawn
+            sampled += [new[number] for number in order[: self.data.dense_captions_per_frame]]
+        return sampled

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.sections import VideoConfig
 from pipeline.layers.pretrained import (
     KeyMap,
@@ -14,7 +14,7 @@ from pipeline.layers.pretrained import (
     placement_keys,
     text_encoder_keys,
 )
-from pipeline.models.conversion import Conversion, Shapes, heads_for
+from pipeline.models.common.conversion import Conversion, Shapes, heads_for
 from pipeline.models.hero.config import HEROConfig, HEROData
 
 _CROSS_MODAL, _TEMPORAL, _QUERY = "v_encoder.f_encoder", "v_encoder.c_encoder", "q_feat_attn"

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clip_readers import FeatureReader, FrameReader, RowGrid
+from datamodules.batches.clip_readers import FeatureReader, FrameReader, RowGrid
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing, pack, ranges
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack, ranges
 from pipeline.layers.transformer import Subset
-from pipeline.models.base import Builder
+from pipeline.models.common.base import Collator
 from pipeline.models.hero.config import HEROData
 from pipeline.models.hero.subtitles import Cue, draw_cues
 from pipeline.objectives.corruption import mask_words, select_frames, shuffle_frames
@@ -56,7 +56,7 @@ class ShuffledFrames(NamedTuple):
 
 class Queries(NamedTuple):
     subtitles: list[Subtitle]
-    """Those that were drawn as queries keep only their lead token."""
+    """Those that were sampled as queries keep only their lead token."""
     ids: list[np.ndarray]
     spans: list[tuple[int, int]]
     """Each query's start and end frame. A clip without words has no span, and a bare lead token as its query."""
@@ -102,7 +102,7 @@ class Subtitles:
         else:
             rows = joint.part_rows[1][torch.from_numpy(np.concatenate(words))]
             kept = Packing.of([flags.sum() for flags in words])
-        subset = Subset(rows, Pattern.full(kept, joint.pattern.keys))
+        subset = Subset(rows, AttentionMask.full(kept, joint.mask.keys))
         return cls(ids, text.position, torch.from_numpy(frame_rows), torch.from_numpy(positions), joint, subset)
 
 
@@ -133,7 +133,7 @@ class OrderView:
 class MatchingView:
     subtitles: Subtitles
     query_ids: Tensor
-    query_pattern: Pattern
+    query_mask: AttentionMask
     query_rows: Tensor
     """`(clips, queries)`. A clip with too few queries repeats its last, which is encoded once."""
     has_queries: Tensor
@@ -149,7 +149,7 @@ class MatchingView:
 class HEROBatch:
     video: Tensor
     """fp16 `(frames, features)`, or uint8 `(frames, window, size, size, 3)` for a backbone."""
-    timeline: Pattern
+    timeline: AttentionMask
     words: WordView | None
     frames: FrameView | None
     order: OrderView | None
@@ -157,7 +157,7 @@ class HEROBatch:
 
 
 @dataclass(frozen=True)
-class HEROBuilder(Builder):
+class HEROCollator(Collator):
     data: HEROData
 
     @property
@@ -210,15 +210,15 @@ class HEROBuilder(Builder):
 
     def _draw_queries(self, cues: list[Cue], frames: int, rng: np.random.Generator) -> Queries:
         candidates = [(text, cue) for cue in cues for text in cue.wordings if text.strip()]
-        drawn = [candidates[number] for number in np.sort(rng.permutation(len(candidates))[: self.data.queries])]
+        sampled = [candidates[number] for number in np.sort(rng.permutation(len(candidates))[: self.data.queries])]
         # With a query go the other wordings of its span, and any subtitle that repeats one of them.
-        deleted = {text for _, cue in drawn for text in cue.wordings if text.strip()}
+        deleted = {text for _, cue in sampled for text in cue.wordings if text.strip()}
         subtitles = [
             self._subtitle(cue if deleted.isdisjoint(cue.wordings) else cue._replace(wordings=[""]), rng)
             for cue in cues
         ]
-        texts = [text for text, _ in drawn] or [""]
-        spans = [(cue.frames[0], min(max(cue.frames[0] + 1, cue.frames[-1]), frames - 1)) for _, cue in drawn]
+        texts = [text for text, _ in sampled] or [""]
+        spans = [(cue.frames[0], min(max(cue.frames[0] + 1, cue.frames[-1]), frames - 1)) for _, cue in sampled]
         return Queries(subtitles, [self.tokenizer.sentence(text, self.data.max_tokens)[:-1] for text in texts], spans)
 
     def _subtitle(self, cue: Cue, rng: np.random.Generator) -> Subtitle:
@@ -236,7 +236,7 @@ def collate(groups: list[list[Sample]], queries_each: int, most_frames: int) -> 
     orders, queries = [s.order for s in samples if s.order], [s.queries for s in samples if s.queries]
     return HEROBatch(
         video,
-        Pattern.full(timeline),
+        AttentionMask.full(timeline),
         _word_view(words, timeline, count) if words else None,
         _frame_view(frames, timeline, count) if frames else None,
         _order_view(orders, timeline, count) if orders else None,
@@ -283,7 +283,7 @@ def _matching_view(clips: list[Queries], timeline: Packing, groups: int, each: i
     return MatchingView(
         Subtitles.of([clip.subtitles for clip in clips], timeline),
         ids,
-        Pattern.full(tokens),
+        AttentionMask.full(tokens),
         filled_rows(Packing.of([len(clip.ids) for clip in clips]), each),
         torch.tensor([bool(clip.spans) for clip in clips], dtype=torch.float32),
         filled_rows(timeline, most_frames),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
 

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
-from pipeline.layers.dropout import Dropout
-from pipeline.layers.embeddings import Placement, TextEncoder
+from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.dropout import Dropout
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.transformer import Attention, Encoder, LayerNorm, Subset, attention_flops
 from pipeline.models.hero.config import HEROConfig
 from pipeline.objectives.completion import dot_products
@@ -30,7 +30,7 @@ class CrossModalEncoder(TextEncoder):
         return self.placement(self.words(ids), positions)
 
     def fuse(self, parts: list[Tensor], joint: Joint, keep: Subset | None = None) -> Tensor:
-        return self.encoder(torch.cat(parts), joint.pattern, joint.rows, keep)
+        return self.encoder(torch.cat(parts), joint.mask, joint.rows, keep)
 
 
 class FrameEmbedding(nn.Module):
@@ -38,7 +38,7 @@ class FrameEmbedding(nn.Module):
         super().__init__()
         self.input_norm = LayerNorm(feature_width, config.outer_norm_eps)
         self.projection = nn.Linear(feature_width, config.width)
-        self.placement = Placement(config.outer, config.subtitle_frame_positions)
+        self.placement = PositionEmbeddings(config.outer, config.subtitle_frame_positions)
 
     def forward(self, features: Tensor, positions: Tensor, type_vector: Tensor) -> Tensor:
         return self.placement(self.projection(self.input_norm(features)).float() + type_vector, positions)
@@ -70,10 +70,10 @@ class Projection(nn.Module):
 class TemporalEncoder(nn.Module):
     def __init__(self, config: HEROConfig) -> None:
         super().__init__()
-        self.placement = Placement(config.outer, config.temporal_positions)
+        self.placement = PositionEmbeddings(config.outer, config.temporal_positions)
         self.encoder = Encoder(config, config.temporal_layers)
 
-    def forward(self, fused: Tensor, timeline: Pattern) -> Tensor:
+    def forward(self, fused: Tensor, timeline: AttentionMask) -> Tensor:
         return self.encoder(self.placement(fused, timeline.queries.position), timeline)
 
 
@@ -84,21 +84,21 @@ class QueryEncoder(nn.Module):
         super().__init__()
         self.config = config
         self.projection = Projection(config, config.width)
-        self.placement = Placement(config.outer, config.query_positions)
+        self.placement = PositionEmbeddings(config.outer, config.query_positions)
         self.attention = Attention(config)
         self.score = nn.Linear(config.width, 1, bias=False)
 
-    def forward(self, states: Tensor, pattern: Pattern) -> Tensor:
+    def forward(self, states: Tensor, mask: AttentionMask) -> Tensor:
         """fp32 `(queries, width)`."""
-        tokens = pattern.queries
+        tokens = mask.queries
         states = self.placement(self.projection(states), tokens.position)
-        states = self.attention(states, states, pattern)
+        states = self.attention(states, states, mask)
         scores = tokens.pad(self.score(states).float()).masked_fill(~tokens.real[:, :, None], -torch.inf)
         return (scores.softmax(1) * tokens.pad(states)).sum(1)
 
-    def flops(self, pattern: Pattern) -> int:
-        tokens = pattern.queries.tokens
-        return 2 * tokens * self.config.width**2 + attention_flops(self.config, pattern, tokens, tokens)
+    def flops(self, mask: AttentionMask) -> int:
+        tokens = mask.queries.tokens
+        return 2 * tokens * self.config.width**2 + attention_flops(self.config, mask, tokens, tokens)
 
 
 class SpanHead(nn.Module):

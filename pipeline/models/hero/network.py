@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.loading import to_device
-from pipeline.layers.attention import Pattern
+from datamodules.workers.loading import to_device
 from pipeline.layers.heads import TiedHead, TransformHead
-from pipeline.layers.packing import Packing, pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.layers.pretrained import TextWeights
-from pipeline.models.base import Losses, Network, Work
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.models.hero.batch import (
     FRAME_OBJECTIVES,
     FrameView,
@@ -35,7 +36,6 @@ from pipeline.models.hero.encoders import (
     SpanHead,
     TemporalEncoder,
 )
-from pipeline.models.pairs import Pairs, PairStates
 from pipeline.objectives.completion import classification_loss, frame_regression, masked_frame_nce, word_loss
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
 
@@ -71,8 +71,8 @@ class HERO(Network):
         read, residual = (features, features) if hidden is None else self.frame_masks(features, hidden)
         return self.frame_residual(residual).index_add(0, subtitles.frame_rows, self.read_subtitles(subtitles, read))
 
-    def embed_queries(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        return self.query_encoder(self.cross_modal_encoder(ids, pattern), pattern)
+    def embed_queries(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        return self.query_encoder(self.cross_modal_encoder(ids, mask), mask)
 
     def losses(self, batch: HEROBatch, objectives: Collection[str]) -> Losses:
         losses, features, timeline = Losses({}, {}), self.features(batch.video), batch.timeline
@@ -89,7 +89,7 @@ class HERO(Network):
             losses.by_group["fom"] = classification_loss(self.order_head(states), order.targets)
         if matching := batch.matching:
             states = self.temporal_encoder(self.fuse(matching.subtitles, features), timeline)
-            queries = _take(self.embed_queries(matching.query_ids, matching.query_pattern), matching.query_rows)
+            queries = _take(self.embed_queries(matching.query_ids, matching.query_mask), matching.query_rows)
             if "span" in objectives:
                 edges = self.span_head(queries, states, timeline.queries).unbind(1)
                 start, end = (
@@ -122,13 +122,13 @@ class HERO(Network):
         """Each clip is one subtitle without words, as a query's own subtitle is in training."""
         (video, frames), separator = pack(clips), texts[0][-1:]
         subtitles = Subtitles.of([[Subtitle(separator, np.arange(len(clip)))] for clip in clips], frames)
-        inputs = video, subtitles, Pattern.full(frames), filled_rows(frames, frames.longest)
+        inputs = video, subtitles, AttentionMask.full(frames), filled_rows(frames, frames.longest)
         video, subtitles, timeline, rows = to_device(inputs, self.device)
         states = _take(self.temporal_encoder(self.fuse(subtitles, self.features(video)), timeline), rows)
         scores = []
         for first in range(0, len(texts), _QUERIES_AT_ONCE):
             ids, tokens = pack([text[:-1] for text in texts[first : first + _QUERIES_AT_ONCE]])
-            queries = self.embed_queries(*to_device((ids, Pattern.full(tokens)), self.device))
+            queries = self.embed_queries(*to_device((ids, AttentionMask.full(tokens)), self.device))
             scores.append(best_frame_cosine(queries, states))
         return torch.cat(scores)
 
@@ -177,7 +177,7 @@ class HERO(Network):
             self._projection_flops(frames) + self.temporal_encoder.encoder.flops(batch.timeline)
         )
         for one in subtitles:
-            flops += self._projection_flops(len(one.frame_rows)) + encoder.flops(one.joint.pattern, keep=one.kept)
+            flops += self._projection_flops(len(one.frame_rows)) + encoder.flops(one.joint.mask, keep=one.kept)
         if batch.words:
             flops += len(batch.words.targets) * self.word_head.flops_per_row
         if batch.frames:
@@ -188,7 +188,7 @@ class HERO(Network):
             flops += len(batch.order.targets) * self.order_head.flops_per_row
         if matching := batch.matching:
             queries, tokens = matching.query_rows.numel(), tokens + len(matching.query_ids)
-            flops += encoder.flops(matching.query_pattern) + self.query_encoder.flops(matching.query_pattern)
+            flops += encoder.flops(matching.query_mask) + self.query_encoder.flops(matching.query_mask)
             flops += 2 * queries * width * (width + batch.timeline.queries.longest) if "span" in objectives else 0
             flops += 2 * queries * width * frames if "hinge" in objectives else 0
         return Work(tokens, 3 * flops + self.backbone_flops(batch.video))
@@ -196,7 +196,7 @@ class HERO(Network):
     def pair_flops(self, pairs: Pairs) -> int:
         frames = pairs.frames.queries
         temporal = self.temporal_encoder.encoder.flops(pairs.frames) * len(pairs.clip_of) // frames.sequences
-        fused = self.cross_modal_encoder.encoder.flops(pairs.joint.pattern, len(pairs.ids) + frames.tokens)
+        fused = self.cross_modal_encoder.encoder.flops(pairs.joint.mask, len(pairs.ids) + frames.tokens)
         return 2 * self._projection_flops(frames.tokens) + fused + temporal
 
     def _frame_losses(
@@ -226,13 +226,13 @@ def _take(states: Tensor, rows: Tensor) -> Tensor:
     return states.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def _timelines(pairs: Pairs) -> tuple[Tensor, Pattern]:
+def _timelines(pairs: Pairs) -> tuple[Tensor, AttentionMask]:
     """A timeline for each pair, and the row of the clips' frames in each of its slots, without leaving the device."""
     joint, clips = pairs.joint, pairs.frames.queries
     rows = joint.rows.index_select(0, joint.part_rows[1]) - len(pairs.ids)
-    pair, position = joint.pattern.queries.sequence.index_select(0, joint.part_rows[1]), clips.position[rows]
+    pair, position = joint.mask.queries.sequence.index_select(0, joint.part_rows[1]), clips.position[rows]
     real = clips.real.index_select(0, pairs.clip_of)
     offsets = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
     slots = Packing(offsets, pair, position, pair * clips.longest + position, real)
     products = pairs.frames.pairs * len(real) // clips.sequences
-    return rows, Pattern(slots, slots, real[:, None, None, :], "full", products)
+    return rows, AttentionMask(slots, slots, real[:, None, None, :], "full", products)

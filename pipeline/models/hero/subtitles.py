@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.clip_readers import RowGrid, Span
-from datamodules.clips import distinct_clips
-from datamodules.errors import BadSample
-from datamodules.record import Record
+from datamodules.batches.clip_readers import RowGrid, Span
+from datamodules.batches.clips import distinct_clips
+from datamodules.core.errors import BadSample
+from datamodules.core.record import Record
 
 _ROUNDING_SECONDS = 1e-6
 

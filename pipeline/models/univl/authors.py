@@ -15,7 +15,7 @@ from pipeline.layers.pretrained import (
     placement_keys,
     text_encoder_keys,
 )
-from pipeline.models.conversion import Conversion, Shapes, bert_tokenizer, heads_for
+from pipeline.models.common.conversion import Conversion, Shapes, bert_tokenizer, heads_for
 from pipeline.models.univl.config import UniVLConfig, UniVLData
 
 _WORDS = "bert.embeddings.word_embeddings.weight"

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clip_readers import read_views
-from datamodules.clips import draw_bag
-from datamodules.phases import Phases, in_phases
+from datamodules.batches.clip_readers import read_views
+from datamodules.batches.clips import draw_bag
+from datamodules.batches.phases import Phases, in_phases
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing, ranges
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, ranges
 from pipeline.layers.transformer import Subset
-from pipeline.models.base import Builder
+from pipeline.models.common.base import Collator
 from pipeline.models.univl.config import UniVLData
 from pipeline.objectives.corruption import DRAWS_A_TOKEN, Deferred, Draws, lengths_of, unjoined
 from pipeline.objectives.targets import Targets
@@ -49,8 +49,8 @@ Bag = Sequence[Pair]
 
 
 @dataclass(eq=False)
-class DrawnBag(Deferred[Pair]):
-    builder: UniVLBuilder
+class SampledBag(Deferred[Pair]):
+    collator: UniVLCollator
     sentences: list[np.ndarray]
     videos: list[np.ndarray]
     text_deleted: bool
@@ -72,9 +72,9 @@ class _JoinedPairs:
 
     @classmethod
     def of(cls, bags: list[Bag]) -> _JoinedPairs:
-        drawn = cast(list[DrawnBag], bags)
-        if all(type(bag) is DrawnBag and bag.is_untouched and bag.builder is drawn[0].builder for bag in bags):
-            return cls.corrupted(drawn)
+        sampled = cast(list[SampledBag], bags)
+        if all(type(bag) is SampledBag and bag.is_untouched and bag.collator is sampled[0].collator for bag in bags):
+            return cls.corrupted(sampled)
         pairs = [pair for bag in bags for pair in bag]
         texts, changes = [pair.ids for pair in pairs], [pair.corruption for pair in pairs if pair.corruption]
         arrays = zip(*(vars(change).values() for change in changes), strict=True)
@@ -83,8 +83,8 @@ class _JoinedPairs:
         return cls(np.concatenate(texts), lengths_of(texts), [p.video for p in pairs], corruption, decoder_lengths)
 
     @classmethod
-    def corrupted(cls, bags: list[DrawnBag]) -> _JoinedPairs:
-        data, tokenizer = bags[0].builder.data, bags[0].builder.tokenizer
+    def corrupted(cls, bags: list[SampledBag]) -> _JoinedPairs:
+        data, tokenizer = bags[0].collator.data, bags[0].collator.tokenizer
         sentences = [sentence for bag in bags for sentence in bag.sentences]
         videos = [video for bag in bags for video in bag.videos]
         whole, lengths = np.concatenate(sentences), lengths_of(sentences)
@@ -127,7 +127,7 @@ class CrossInputs:
     frame_group: Tensor
     rows: Tensor
     """The rows of `[text states; video states]` that make up the sequences."""
-    pattern: Pattern
+    mask: AttentionMask
     kept: Subset
     matched_tokens: int
     score_rows: Tensor
@@ -135,8 +135,8 @@ class CrossInputs:
     words: Targets
     frames: Targets
     decoder_ids: Tensor
-    decoder_pattern: Pattern
-    decoder_to_memory: Pattern
+    decoder_mask: AttentionMask
+    decoder_to_memory: AttentionMask
     decoder_words: Targets
 
 
@@ -144,15 +144,15 @@ class CrossInputs:
 class UniVLBatch:
     bag_size: int
     ids: Tensor
-    text: Pattern
+    text: AttentionMask
     video: Tensor
     """fp16 `(frames, features)`, or uint8 `(frames, window, size, size, 3)` for a backbone."""
-    frames: Pattern
+    frames: AttentionMask
     cross: CrossInputs | None
 
 
 @dataclass(frozen=True)
-class UniVLBuilder(Builder):
+class UniVLCollator(Collator):
     data: UniVLData
 
     @in_phases
@@ -167,11 +167,11 @@ class UniVLBuilder(Builder):
     def bag(self, sentences: list[np.ndarray], videos: list[np.ndarray], rng: np.random.Generator) -> Bag:
         text_deleted = rng.random() < self.data.text_deletion_rate
         if CROSS_OBJECTIVES.isdisjoint(self.objectives):
-            return DrawnBag(self, sentences, videos, text_deleted, None)
+            return SampledBag(self, sentences, videos, text_deleted, None)
         tokens = sum(map(len, sentences))
         encoded, decoded = 2 * len(sentences) if text_deleted else tokens, tokens - len(sentences)
         draws = rng.random(DRAWS_A_TOKEN * (encoded + decoded) + sum(map(len, videos)))
-        return DrawnBag(self, sentences, videos, text_deleted, draws)
+        return SampledBag(self, sentences, videos, text_deleted, draws)
 
     def previewed(self, bag: Bag) -> list[Pair]:
         return list(bag)
@@ -185,7 +185,7 @@ def collate(groups: list[list[Bag]], all_pairs: bool) -> UniVLBatch:
     ids, video = torch.from_numpy(pairs.ids), torch.from_numpy(np.concatenate(pairs.videos))
     text, frames = Packing.of(pairs.text_lengths), Packing.of(lengths_of(pairs.videos))
     cross = _cross_inputs(pairs, text, frames, len(groups), all_pairs) if pairs.corruption else None
-    return UniVLBatch(len(groups[0][0]), ids, Pattern.full(text), video, Pattern.full(frames), cross)
+    return UniVLBatch(len(groups[0][0]), ids, AttentionMask.full(text), video, AttentionMask.full(frames), cross)
 
 
 @lru_cache(maxsize=8)
@@ -231,15 +231,15 @@ def _cross_inputs(pairs: _JoinedPairs, text: Packing, frames: Packing, groups: i
         frame_selected=torch.from_numpy(corruption.selected_frames[:, None]),
         frame_group=torch.from_numpy(frame_group),
         rows=torch.from_numpy(ranges(starts.ravel(), parts.ravel())),
-        pattern=Pattern.full(sequences),
-        kept=Subset(torch.from_numpy(kept_rows), Pattern.full(kept, sequences)),
+        mask=AttentionMask.full(sequences),
+        kept=Subset(torch.from_numpy(kept_rows), AttentionMask.full(kept, sequences)),
         matched_tokens=matched.tokens,
         score_rows=torch.from_numpy(kept_starts[pair_of]),
         words=Targets.of(word_rows, pairs.ids[words], word_pair // group_pairs, groups),
         frames=Targets.of(frame_rows, hidden, frame_group[hidden], groups),
         decoder_ids=torch.from_numpy(corruption.decoder_ids),
-        decoder_pattern=Pattern.causal(decoder),
-        decoder_to_memory=Pattern.full(decoder, matched),
+        decoder_mask=AttentionMask.causal(decoder),
+        decoder_to_memory=AttentionMask.full(decoder, matched),
         decoder_words=Targets.of(
             np.arange(decoder.tokens), corruption.decoder_labels, decoder.sequence.numpy() // group_pairs, groups
         ),

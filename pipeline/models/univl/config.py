@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_shares
 
@@ -34,7 +34,7 @@ class UniVLConfig(ModelConfig):
 @dataclass(frozen=True)
 class UniVLData:
     bag_size: int = 3
-    """Neighbouring clip and caption pairs drawn from each record."""
+    """Neighbouring clip and caption pairs sampled from each record."""
     min_clip_seconds: float = 5.0
     """A shorter caption absorbs its neighbours."""
     max_tokens: int = 48

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
 from pipeline.layers.decoder import TextDecoder
-from pipeline.layers.embeddings import Placement, TextEncoder
+from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
 from pipeline.layers.heads import PairScorer, TiedHead
 from pipeline.layers.joining import Joint
+from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import Encoder, LayerNorm, Subset
-from pipeline.models.base import Losses, Network, Work
-from pipeline.models.pairs import Pairs, PairStates
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.models.univl.batch import CrossInputs, UniVLBatch
 from pipeline.models.univl.config import UniVLConfig
 from pipeline.objectives.completion import masked_frame_nce, word_loss
@@ -29,22 +29,22 @@ class VideoEncoder(nn.Module):
         super().__init__()
         self.input_norm = LayerNorm(feature_width, config.norm_eps)
         self.projection = nn.Linear(feature_width, config.width)
-        self.placement = Placement(config, config.video_positions)
+        self.placement = PositionEmbeddings(config, config.video_positions)
         self.encoder = Encoder(config, config.video_layers)
 
-    def forward(self, features: Tensor, pattern: Pattern, hidden: Tensor | None = None) -> Tensor:
+    def forward(self, features: Tensor, mask: AttentionMask, hidden: Tensor | None = None) -> Tensor:
         """`hidden` is bool `(frames, 1)`: frames to replace by zeros before the input norm."""
         if hidden is not None:
             features = features.masked_fill(hidden, 0)
         projected = self.projection(self.input_norm(features))
-        return self.encoder(self.placement(projected, pattern.queries.position), pattern)
+        return self.encoder(self.placement(projected, mask.queries.position), mask)
 
 
 class CrossEncoder(nn.Module):
     def __init__(self, config: UniVLConfig) -> None:
         super().__init__()
         self.video_offset = config.cross_video_offset
-        self.placement = Placement(config, config.cross_positions, types=2)
+        self.placement = PositionEmbeddings(config, config.cross_positions, types=2)
         self.encoder = Encoder(config, config.cross_layers)
 
     def forward(
@@ -60,7 +60,7 @@ class CrossEncoder(nn.Module):
         positions = torch.cat([words, frames + self.video_offset])
         types = torch.cat([torch.zeros_like(words), torch.ones_like(frames)])
         states = self.placement(torch.cat([text_states, video_states]), positions, types)
-        return self.encoder(states, layout.pattern, layout.rows, keep)
+        return self.encoder(states, layout.mask, layout.rows, keep)
 
 
 class UniVL(Network):
@@ -79,11 +79,11 @@ class UniVL(Network):
         self.pair_scorer = PairScorer(config.width)
         self.draw_weights(self)
 
-    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        return self._scaled(pattern.queries.mean(self.text_encoder(ids, pattern), skip_first=True))
+    def embed_text(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        return self._scaled(mask.queries.mean(self.text_encoder(ids, mask), skip_first=True))
 
-    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
-        return self._scaled(pattern.queries.mean(self.video_encoder(self.features(video), pattern)))
+    def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
+        return self._scaled(mask.queries.mean(self.video_encoder(self.features(video), mask)))
 
     def losses(self, batch: UniVLBatch, objectives: Collection[str]) -> Losses:
         losses = Losses({}, {})
@@ -103,7 +103,7 @@ class UniVL(Network):
             losses.by_group["mfm_nce"] = masked_frame_nce(predictions, clean, cross.frame_group, cross.frames)
         if "lr" in objectives:
             memory = states[: cross.matched_tokens]
-            decoded = self.text_decoder(cross.decoder_ids, cross.decoder_pattern, memory, cross.decoder_to_memory)
+            decoded = self.text_decoder(cross.decoder_ids, cross.decoder_mask, memory, cross.decoder_to_memory)
             losses.by_group["lr"] = word_loss(self.text_decoder.head, decoded, cross.decoder_words)
         if "align" in objectives:
             scores = self.pair_scorer(states.index_select(0, cross.score_rows.flatten()))
@@ -116,7 +116,7 @@ class UniVL(Network):
         return PairStates.of(self.cross_encoder(text_states, video_states, pairs, pairs.joint), pairs.joint)
 
     def pair_flops(self, pairs: Pairs) -> int:
-        return self._encoder_flops(pairs.text, pairs.frames) + self.cross_encoder.encoder.flops(pairs.joint.pattern)
+        return self._encoder_flops(pairs.text, pairs.frames) + self.cross_encoder.encoder.flops(pairs.joint.mask)
 
     def encoder_parts(self) -> list[nn.Module]:
         return [self.text_encoder, self.video_encoder, self.cross_encoder]
@@ -143,14 +143,14 @@ class UniVL(Network):
             heads = {
                 "mlm": len(cross.words) * self.word_head.flops_per_row,
                 "mfm_nce": len(cross.frames) * self.frame_head.flops_per_row,
-                "lr": self.text_decoder.flops(cross.decoder_pattern, cross.decoder_to_memory),
+                "lr": self.text_decoder.flops(cross.decoder_mask, cross.decoder_to_memory),
                 "align": 2 * cross.score_rows.numel() * self.config.width**2,
             }
-            flops += encoders + self.cross_encoder.encoder.flops(cross.pattern, tokens, cross.kept)
+            flops += encoders + self.cross_encoder.encoder.flops(cross.mask, tokens, cross.kept)
             flops += sum(cost for objective, cost in heads.items() if objective in objectives)
         return Work(tokens, 3 * flops + self.backbone_flops(batch.video))
 
-    def _encoder_flops(self, text: Pattern, frames: Pattern) -> int:
+    def _encoder_flops(self, text: AttentionMask, frames: AttentionMask) -> int:
         projection = 2 * frames.queries.tokens * self.feature_width * self.config.width
         return self.text_encoder.encoder.flops(text) + self.video_encoder.encoder.flops(frames) + projection
 

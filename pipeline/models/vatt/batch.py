@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clip_readers import FrameReader, frame_times
-from datamodules.clips import Clip, clip_of
+from datamodules.batches.clip_readers import FrameReader, frame_times
+from datamodules.batches.clips import Clip, clip_of
+from datamodules.core.skimming import Outline
 from datamodules.media import open_video, read_audio
 from datamodules.shards.stored import StoredRecord
-from datamodules.skimming import Outline
-from pipeline.models.base import Builder
+from pipeline.models.common.base import Collator
 from pipeline.models.vatt.colour import draw_colour_map
 from pipeline.models.vatt.config import VATTConfig, VATTData
 from pipeline.models.vatt.tokens import Grid, Tokens, drop_tokens, video_patches
@@ -50,7 +50,7 @@ class VATTBatch:
 
 
 @dataclass(frozen=True)
-class VATTBuilder(Builder):
+class VATTCollator(Collator):
     data: VATTData
     reader: FrameReader
     model: VATTConfig
@@ -117,11 +117,11 @@ def draw_clip(record: Outline, seconds: float, candidates: int, rng: np.random.G
     The clip lies inside a longer caption and covers a shorter one. Empty texts make up for captions that are lacking.
     """
     spans = [clip_of(caption, record.duration) for caption in record.captions] or [Clip(0.0, record.duration, "")]
-    # Shuffled first, so that the drawn caption leads and equally near ones take turns.
-    drawn, *others = (spans[number] for number in rng.permutation(len(spans)))
-    others.sort(key=lambda other: abs(other.start + other.end - drawn.start - drawn.end))
-    start = drawn.start + rng.random() * (drawn.end - drawn.start - seconds)
-    texts = [span.text for span in (drawn, *others[: candidates - 1])]
+    # Shuffled first, so that the sampled caption leads and equally near ones take turns.
+    sampled, *others = (spans[number] for number in rng.permutation(len(spans)))
+    others.sort(key=lambda other: abs(other.start + other.end - sampled.start - sampled.end))
+    start = sampled.start + rng.random() * (sampled.end - sampled.start - seconds)
+    texts = [span.text for span in (sampled, *others[: candidates - 1])]
     return max(0.0, min(start, record.duration - seconds)), texts + [""] * (candidates - len(texts))
 
 

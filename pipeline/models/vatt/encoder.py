@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from pipeline.layers.dropout import Dropout
+from pipeline.layers.kernels.dropout import Dropout
 from pipeline.layers.pre_norm import PreNormEncoder, RelativeBias
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
 from pipeline.models.vatt.config import VATTConfig
@@ -83,7 +83,7 @@ class ModalityEncoder(nn.Module):
         transformer, count = self.transformer or shared, len(tokens.values)
         assert transformer is not None
         projection = 2 * count * self.embedding.projection.in_features * self.width
-        adapters = 0 if shared is None else 2 * (count + tokens.joint.pattern.keys.sequences) * self.width**2
+        adapters = 0 if shared is None else 2 * (count + tokens.joint.mask.keys.sequences) * self.width**2
         return 3 * (transformer.flops(tokens.joint) + adapters) + (3 if learned_inputs else 2) * projection
 
 

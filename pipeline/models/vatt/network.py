@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.errors import UserError
-from datamodules.loading import to_device
-from pipeline.layers.attention import Pattern
+from datamodules.core.errors import UserError
+from datamodules.workers.loading import to_device
+from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.pre_norm import PreNormEncoder
 from pipeline.layers.pretrained import TextWeights
-from pipeline.models.base import ExactWeights, Losses, Network, Work
+from pipeline.models.common.base import ExactWeights, Losses, Network, Work
 from pipeline.models.vatt.batch import VATTBatch
 from pipeline.models.vatt.colour import recolour
 from pipeline.models.vatt.config import VATTConfig
@@ -81,17 +81,17 @@ class VATT(Network):
             running.update(*statistics, taken)
             inputs = outputs.relu()
 
-    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        text = pattern.queries
+    def embed_text(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        text = mask.queries
         is_word = (text.position > 0) & (text.position < text.lengths[text.sequence] - 1)
         lengths = text.lengths.cpu().numpy() if text.host_offsets is None else np.diff(text.host_offsets)
         words = torch.nonzero_static(is_word, size=text.tokens - 2 * text.sequences)[:, 0]
         tokens = Tokens.of_words(ids.index_select(0, words), (lengths - 2).tolist(), self.config)
         return self._embed_words(to_device(tokens, ids.device))
 
-    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
+    def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
         """Each row of `video` is one clip, with all its tokens. A span's embedding is the mean of its clips'."""
-        return F.normalize(pattern.queries.mean(self._in_space_of("mil_nce", self.encode_clips(video))), dim=-1)
+        return F.normalize(mask.queries.mean(self._in_space_of("mil_nce", self.encode_clips(video))), dim=-1)
 
     def encode_clips(self, video: Tensor) -> Tensor:
         patches, grid = video_patches(video, self.config)
@@ -127,7 +127,7 @@ class VATT(Network):
         ):
             if name in objectives:
                 heads = len(batch.colour_maps) * sum(p.flops_per_row for p in self._projections[: _HEAD_DEPTH[name]])
-                heads += 2 * side.joint.pattern.keys.sequences * head.in_features * head.out_features
+                heads += 2 * side.joint.mask.keys.sequences * head.in_features * head.out_features
                 tokens += len(side.values)
                 flops += encoder.flops(side, shared, learned) + 3 * heads
         return Work(tokens, flops)

@@ -42,7 +42,7 @@ class Tokens:
     @property
     def present(self) -> Tensor:
         """bool `(sequences,)`: those that are not empty."""
-        return self.joint.pattern.keys.lengths > 1
+        return self.joint.mask.keys.lengths > 1
 
 
 def video_patches(clips: Tensor, config: VATTConfig) -> tuple[Tensor, Grid]:

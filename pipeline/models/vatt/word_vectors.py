@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.tokenizer import TextTokenizer
 
 log = logging.getLogger("vidlang")

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clips import draw_bag
+from datamodules.batches.clips import draw_bag
 from datamodules.shards.stored import StoredRecord
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import pack
-from pipeline.models.base import Builder
-from pipeline.models.pairs import Pairs
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
+from pipeline.models.common.base import Collator
+from pipeline.models.common.pairs import Pairs
 from pipeline.models.victor.config import VICTORData
 from pipeline.objectives.corruption import mask_words, shuffle_frames, shuffle_sentence
 from pipeline.objectives.targets import Targets
@@ -49,13 +49,13 @@ class VICTORBatch:
     masked_frames: Targets
     shuffled_frames: Targets
     decoder_ids: Tensor
-    decoder_pattern: Pattern
-    decoder_to_memory: Pattern
+    decoder_mask: AttentionMask
+    decoder_to_memory: AttentionMask
     decoder_words: Targets
 
 
 @dataclass(frozen=True)
-class VICTORBuilder(Builder):
+class VICTORCollator(Collator):
     """An objective that is off leaves its input uncorrupted."""
 
     data: VICTORData
@@ -104,8 +104,8 @@ class VICTORBuilder(Builder):
             masked_frames=Targets.at(masked, None, count),
             shuffled_frames=Targets.at([s.shuffled_frames for s in samples], orders, count),
             decoder_ids=decoder_ids,
-            decoder_pattern=Pattern.causal(decoder),
-            decoder_to_memory=Pattern.full(decoder, corrupted.joint.pattern.keys),
+            decoder_mask=AttentionMask.causal(decoder),
+            decoder_to_memory=AttentionMask.full(decoder, corrupted.joint.mask.keys),
             decoder_words=Targets.at([np.ones(len(row), dtype=bool) for row in labels], labels, count),
         )
 

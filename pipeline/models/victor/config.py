@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
 

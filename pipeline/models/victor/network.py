@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
 from pipeline.layers.decoder import TextDecoder
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import LayerNorm
-from pipeline.models.base import ExactWeights, Losses, Network, Work
-from pipeline.models.pairs import Pairs, PairStates
+from pipeline.models.common.base import ExactWeights, Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.models.victor.batch import VICTORBatch
 from pipeline.models.victor.config import VICTORConfig
 from pipeline.objectives.completion import classification_loss, intra_video_nce, word_loss
@@ -43,7 +43,7 @@ class JointTransformer(nn.Module):
     def forward(self, pairs: Pairs, features: Tensor) -> Tensor:
         words = self.bert.placement(self.bert.words(pairs.ids), pairs.text.queries.position)
         frames = self._place_frames(features.masked_fill(pairs.hidden, 0), pairs.frames)
-        return self.bert.encoder(torch.cat([words, frames]), pairs.joint.pattern, pairs.joint.rows)
+        return self.bert.encoder(torch.cat([words, frames]), pairs.joint.mask, pairs.joint.rows)
 
     def pool_text(self, states: Tensor, tokens: Packing) -> Tensor:
         return _unit(self.text_projection(tokens.mean(states)))
@@ -51,13 +51,13 @@ class JointTransformer(nn.Module):
     def pool_video(self, states: Tensor, frames: Packing) -> Tensor:
         return _unit(self.video_projection(frames.mean(states)))
 
-    def text_alone(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        return self.pool_text(self.bert(ids, pattern), pattern.queries)
+    def text_alone(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        return self.pool_text(self.bert(ids, mask), mask.queries)
 
-    def video_alone(self, features: Tensor, pattern: Pattern) -> Tensor:
-        return self.pool_video(self.bert.encoder(self._place_frames(features, pattern), pattern), pattern.queries)
+    def video_alone(self, features: Tensor, mask: AttentionMask) -> Tensor:
+        return self.pool_video(self.bert.encoder(self._place_frames(features, mask), mask), mask.queries)
 
-    def _place_frames(self, features: Tensor, frames: Pattern) -> Tensor:
+    def _place_frames(self, features: Tensor, frames: AttentionMask) -> Tensor:
         positions = frames.queries.position
         return self.bert.placement(self.frame_input(features), positions, torch.ones_like(positions))
 
@@ -88,11 +88,11 @@ class VICTOR(Network):
         self.draw_weights(self)
         self.keep_in_memory(KeyMemory(config, self.encoder))
 
-    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
-        return self.encoder.text_alone(ids, pattern) * self.config.temperature**-0.5
+    def embed_text(self, ids: Tensor, mask: AttentionMask) -> Tensor:
+        return self.encoder.text_alone(ids, mask) * self.config.temperature**-0.5
 
-    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
-        return self.encoder.video_alone(self.features(video), pattern) * self.config.temperature**-0.5
+    def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
+        return self.encoder.video_alone(self.features(video), mask) * self.config.temperature**-0.5
 
     def losses(self, batch: VICTORBatch, objectives: Collection[str]) -> Losses:
         losses, pairs, temperature = {}, batch.corrupted, self.config.temperature
@@ -104,7 +104,7 @@ class VICTOR(Network):
         if "mlm" in objectives:
             losses["mlm"] = word_loss(self.word_head, words, batch.words)
         if "lr" in objectives:
-            decoded = self.text_decoder(batch.decoder_ids, batch.decoder_pattern, states, batch.decoder_to_memory)
+            decoded = self.text_decoder(batch.decoder_ids, batch.decoder_mask, states, batch.decoder_to_memory)
             losses["lr"] = word_loss(self.text_decoder.head, decoded, batch.decoder_words)
         if "som" in objectives:
             chosen = batch.segment_orders.select(states.index_select(0, pairs.joint.firsts.rows))
@@ -156,7 +156,7 @@ class VICTOR(Network):
         return PairStates.of(self.encoder(pairs, features), pairs.joint)
 
     def pair_flops(self, pairs: Pairs) -> int:
-        return self.encoder.bert.encoder.flops(pairs.joint.pattern) + self._input_flops(pairs)
+        return self.encoder.bert.encoder.flops(pairs.joint.mask) + self._input_flops(pairs)
 
     def encoder_parts(self) -> list[nn.Module]:
         pooling = [self.encoder.text_projection, self.encoder.video_projection]
@@ -188,13 +188,13 @@ class VICTOR(Network):
         queued = 4 * config.queue_size
         costs = {
             "mlm": 3 * len(batch.words) * self.word_head.flops_per_row,
-            "lr": 3 * self.text_decoder.flops(batch.decoder_pattern, batch.decoder_to_memory),
+            "lr": 3 * self.text_decoder.flops(batch.decoder_mask, batch.decoder_to_memory),
             "dual_vsa": 3 * apart + 2 * len(batch.video_numbers) * queued * config.embedding_width,
             "inter_mfm": len(batch.masked_frames) * queued * config.width,
         }
         flops = 3 * self.pair_flops(pairs) + sum(costs.get(name, 0) for name in objectives)
         flops += 0 if _QUEUED.isdisjoint(objectives) else self.pair_flops(pairs) + apart
-        return Work(pairs.joint.pattern.keys.tokens, flops + self.backbone_flops(batch.video))
+        return Work(pairs.joint.mask.keys.tokens, flops + self.backbone_flops(batch.video))
 
     def _pooled(
         self, encoder: JointTransformer, clean: Pairs, features: Tensor, words: Tensor, frames: Tensor

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clips import Clip, clip_of, draw_silent_clip
+from datamodules.batches.clips import Clip, clip_of, draw_silent_clip
+from datamodules.core.skimming import Outline
 from datamodules.shards.stored import StoredRecord
-from datamodules.skimming import Outline
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing, pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.layers.transformer import Subset
-from pipeline.models.base import Builder
+from pipeline.models.common.base import Collator
 from pipeline.models.videobert.config import VideoBERTData
 from pipeline.objectives.corruption import corrupt_tokens, draw_mismatch, mask_words, mismatched_texts, select_frames
 from pipeline.objectives.targets import Targets
@@ -44,7 +44,7 @@ class VideoBERTBatch:
     types: Tensor
     frame_rows: Tensor
     """Each token's row of `video`, where it has one."""
-    pattern: Pattern
+    mask: AttentionMask
     kept: Subset
     """First tokens and masked ones. The targets' rows count these."""
     words: Targets
@@ -64,7 +64,7 @@ class _Sequence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class VideoBERTBuilder(Builder):
+class VideoBERTCollator(Collator):
     data: VideoBERTData
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
@@ -114,8 +114,8 @@ class VideoBERTBuilder(Builder):
             ids=ids,
             types=torch.from_numpy(np.concatenate([sequence.types for sequence in sequences])),
             frame_rows=torch.from_numpy(np.concatenate([sequence.frame_rows for sequence in sequences])),
-            pattern=Pattern.full(tokens),
-            kept=Subset(torch.from_numpy(kept), Pattern.full(Packing.of(kept_lengths), tokens)),
+            mask=AttentionMask.full(tokens),
+            kept=Subset(torch.from_numpy(kept), AttentionMask.full(Packing.of(kept_lengths), tokens)),
             words=targets("mlm"),
             frames=targets("mfm_ce"),
             matches=targets("match"),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
 

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.layers.attention import Pattern
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
-from pipeline.layers.packing import pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import Subset
-from pipeline.models.base import Losses, Network, Work
-from pipeline.models.pairs import Pairs, PairStates, score_in_chunks
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates, score_in_chunks
 from pipeline.models.videobert.batch import OWN_FRAME, SEPARATOR, VideoBERTBatch
 from pipeline.models.videobert.config import VideoBERTConfig
 from pipeline.models.videobert.tree import WordTree
@@ -59,7 +59,7 @@ class VideoBERT(Network):
         clean, ids = self.visual_ids(self.features(batch.video)), batch.ids
         ids = torch.where(ids < OWN_FRAME, self.first_visual_word + OWN_FRAME - 1 - ids, ids)
         ids = torch.where(ids == OWN_FRAME, clean.index_select(0, batch.frame_rows), ids)
-        states = self._encode(ids.masked_fill(ids == SEPARATOR, self.separator), batch.types, batch.pattern, batch.kept)
+        states = self._encode(ids.masked_fill(ids == SEPARATOR, self.separator), batch.types, batch.mask, batch.kept)
         frames = replace(batch.frames, labels=clean.index_select(0, batch.frames.labels))
         masked = {"mlm": batch.words, "mfm_ce": frames}
         losses = {name: word_loss(self.word_head, states, masked[name]) for name in masked if name in objectives}
@@ -80,7 +80,7 @@ class VideoBERT(Network):
         return self._encode_pairs(pairs, self.visual_ids(features).masked_fill(pairs.hidden[:, 0], self.separator))
 
     def pair_flops(self, pairs: Pairs) -> int:
-        return self.text_encoder.encoder.flops(pairs.joint.pattern)
+        return self.text_encoder.encoder.flops(pairs.joint.mask)
 
     def encoder_parts(self) -> list[nn.Module]:
         return [self.text_encoder]
@@ -101,23 +101,23 @@ class VideoBERT(Network):
         replace(weights, tensors=weights.tensors | longer).initialise(self.text_encoder, self.word_head)
 
     def work(self, batch: VideoBERTBatch, objectives: Collection[str]) -> Work:
-        flops = self.text_encoder.encoder.flops(batch.pattern, keep=batch.kept)
+        flops = self.text_encoder.encoder.flops(batch.mask, keep=batch.kept)
         flops += (len(batch.words) + len(batch.frames)) * self.word_head.flops_per_row
         flops += 2 * len(batch.matches) * self.config.width**2
         return Work(len(batch.ids), 3 * flops + self.backbone_flops(batch.video))
 
-    def _encode(self, ids: Tensor, types: Tensor, pattern: Pattern, keep: Subset | None = None) -> Tensor:
+    def _encode(self, ids: Tensor, types: Tensor, mask: AttentionMask, keep: Subset | None = None) -> Tensor:
         bert = self.text_encoder
-        return bert.encoder(bert.placement(bert.words(ids), pattern.queries.position, types), pattern, keep=keep)
+        return bert.encoder(bert.placement(bert.words(ids), mask.queries.position, types), mask, keep=keep)
 
     def _encode_pairs(self, pairs: Pairs, visual_ids: Tensor) -> PairStates:
         """Each text's `[SEP]` becomes `[>]`, and one more closes the pair."""
-        joint, short = pairs.joint, pairs.joint.pattern.queries
+        joint, short = pairs.joint, pairs.joint.mask.queries
         tokens = short.one_longer()
         places = torch.arange(short.tokens, device=visual_ids.device) + short.sequence
         text_ids = pairs.ids.index_fill(0, pairs.text.queries.offsets[1:].long() - 1, self.separator)
         ids = pairs.ids[-1:].repeat(tokens.tokens)
         ids.index_copy_(0, places, torch.cat([text_ids, visual_ids]).index_select(0, joint.rows))
         types = torch.ones_like(ids).index_fill_(0, places.index_select(0, joint.part_rows[0]), 0)
-        pattern = replace(joint.pattern, queries=tokens, keys=tokens, visible=tokens.real[:, None, None, :])
-        return PairStates.of(self._encode(ids, types, pattern).index_select(0, places), joint)
+        mask = replace(joint.mask, queries=tokens, keys=tokens, visible=tokens.real[:, None, None, :])
+        return PairStates.of(self._encode(ids, types, mask).index_select(0, places), joint)

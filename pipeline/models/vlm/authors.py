@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.sections import VideoConfig
 from pipeline.layers.pretrained import module_keys, text_encoder_keys
-from pipeline.models.conversion import Conversion, Shapes, bert_tokenizer, heads_for
+from pipeline.models.common.conversion import Conversion, Shapes, bert_tokenizer, heads_for
 from pipeline.models.vlm.config import VLMConfig, VLMData
 
 _ROOT = "mmmodel.mm_encoder"

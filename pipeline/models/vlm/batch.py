@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.clip_readers import read_views
-from datamodules.clips import Clip, span_of
-from datamodules.errors import BadSample
-from datamodules.phases import Phases, in_phases
+from datamodules.batches.clip_readers import read_views
+from datamodules.batches.clips import Clip, span_of
+from datamodules.batches.phases import Phases, in_phases
+from datamodules.core.errors import BadSample
+from datamodules.core.skimming import Outline
 from datamodules.shards.stored import StoredRecord
-from datamodules.skimming import Outline
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing
-from pipeline.models.base import Builder
+from pipeline.layers.kernels.packing import Packing
+from pipeline.models.common.base import Collator
 from pipeline.models.vlm.config import VLMData
 from pipeline.objectives.corruption import DRAWS_A_TOKEN, Deferred, Draws, lengths_of, unjoined
 from pipeline.objectives.masked_tokens import modality_rates
@@ -39,7 +39,7 @@ class Pair:
 
 
 @dataclass(eq=False)
-class DrawnPairs(Deferred[Pair]):
+class SampledPairs(Deferred[Pair]):
     tokenizer: TextTokenizer
     sentences: list[np.ndarray]
     videos: list[np.ndarray]
@@ -64,15 +64,15 @@ class _JoinedPairs:
 
     @classmethod
     def of(cls, samples: Sequence[Sequence[Pair]]) -> _JoinedPairs:
-        if all(type(sample) is DrawnPairs and sample.is_untouched for sample in samples):
-            return cls.corrupted(cast(list[DrawnPairs], samples))
+        if all(type(sample) is SampledPairs and sample.is_untouched for sample in samples):
+            return cls.corrupted(cast(list[SampledPairs], samples))
         rows = [(p.ids, p.masked_ids, p.selected_words, p.selected_frames, p.video) for s in samples for p in s]
         texts, masked, words, frames, videos = zip(*rows, strict=True)
         ids, masked_ids, selected_words, selected_frames = map(np.concatenate, (texts, masked, words, frames))
         return cls(ids, masked_ids, selected_words, selected_frames, lengths_of(texts), list(videos))
 
     @classmethod
-    def corrupted(cls, samples: list[DrawnPairs]) -> _JoinedPairs:
+    def corrupted(cls, samples: list[SampledPairs]) -> _JoinedPairs:
         sentences = [sentence for sample in samples for sentence in sample.sentences]
         videos = [video for sample in samples for video in sample.videos]
         values = [some for sample in samples for some in sample.draws]
@@ -105,7 +105,7 @@ class VLMBatch:
 
 
 @dataclass(frozen=True)
-class VLMBuilder(Builder):
+class VLMCollator(Collator):
     data: VLMData
 
     @in_phases
@@ -119,10 +119,10 @@ class VLMBuilder(Builder):
         yield
         videos = read_views(self.reader, stored, [(clip.start, clip.end) for clip in clips], rng)
         yield
-        return self._drawn([self.tokenizer.sentence(clip.text, data.max_tokens) for clip in clips], videos, rng)
+        return self._sampled([self.tokenizer.sentence(clip.text, data.max_tokens) for clip in clips], videos, rng)
 
     def corrupt(self, ids: np.ndarray, video: np.ndarray, rng: np.random.Generator) -> Pair:
-        return self._drawn([ids], [video], rng)[0]
+        return self._sampled([ids], [video], rng)[0]
 
     def previewed(self, sample: Sequence[Pair]) -> list[Pair]:
         return list(sample)
@@ -130,13 +130,13 @@ class VLMBuilder(Builder):
     def collate(self, groups: list[list[Sequence[Pair]]]) -> VLMBatch:
         return _collate(_JoinedPairs.of([sample for group in groups for sample in group]), len(groups))
 
-    def _drawn(self, sentences: list[np.ndarray], videos: list[np.ndarray], rng: np.random.Generator) -> DrawnPairs:
-        data, drawn = self.data, DrawnPairs(self.tokenizer, sentences, videos, [], [])
+    def _sampled(self, sentences: list[np.ndarray], videos: list[np.ndarray], rng: np.random.Generator) -> SampledPairs:
+        data, sampled = self.data, SampledPairs(self.tokenizer, sentences, videos, [], [])
         shares = data.word_mask_rate, data.frame_mask_rate, data.whole_text_rate, data.whole_video_rate
         for ids, video in zip(sentences, videos, strict=True):
-            drawn.rates.append(modality_rates(*shares, rng))
-            drawn.draws.append(rng.random(DRAWS_A_TOKEN * len(ids) + len(video)))
-        return drawn
+            sampled.rates.append(modality_rates(*shares, rng))
+            sampled.draws.append(rng.random(DRAWS_A_TOKEN * len(ids) + len(video)))
+        return sampled
 
 
 def grow_clip(record: Outline, target_words: int, words_in: Callable[[str], int], rng: np.random.Generator) -> Clip:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig
 from pipeline.config.sections import require_at_least, require_shares
 
@@ -26,7 +26,7 @@ class VLMData:
     clips_per_video: int = 32
     min_target_words: int = 8
     max_target_words: int = 64
-    """A timed caption absorbs its neighbours until it has a number of tokens drawn between these two."""
+    """A timed caption absorbs its neighbours until it has a number of tokens sampled between these two."""
     max_tokens: int = 63
     """Of `[CLS] text [SEP]`."""
     word_mask_rate: float = 0.15

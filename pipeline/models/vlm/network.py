@@ -12,17 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from pipeline.layers.appending import append_rows
-from pipeline.layers.attention import Pattern
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.pretrained import TextWeights, head_keys, translate
 from pipeline.layers.transformer import LayerNorm
 from pipeline.layers.vocabulary import word_scores
-from pipeline.models.base import Losses, Network, Work
-from pipeline.models.pairs import Pairs, PairStates
+from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.models.vlm.batch import VLMBatch
 from pipeline.models.vlm.config import VLMConfig
 from pipeline.objectives.completion import dot_products
@@ -81,30 +81,30 @@ class VLM(Network):
     def losses(self, batch: VLMBatch, objectives: Collection[str]) -> Losses:
         clean, seen = self._frame_tokens(self.features(batch.video), batch.frame_selected[:, None])
         inputs = [self.placed_text(batch.masked_ids, batch.text.position), self.placed_frames(seen, batch.frames)]
-        states = self.bert.encoder(torch.cat(inputs), batch.joint.pattern, batch.joint.rows)
+        states = self.bert.encoder(torch.cat(inputs), batch.joint.mask, batch.joint.rows)
         targets, predicts_frame = batch.targets, batch.predicts_frame
         queries, words = self.token_head(targets.select(states), targets.labels.masked_fill(predicts_frame, 0))
         frame_logits = dot_products(queries, clean)
         loss = masked_token_loss(words, frame_logits, batch.frame_group, batch.frame_selected, predicts_frame, targets)
         return Losses({"mtm": loss}, {})
 
-    def embed_text(self, ids: Tensor, pattern: Pattern) -> Tensor:
+    def embed_text(self, ids: Tensor, mask: AttentionMask) -> Tensor:
         """Isolated attention: the words and their `[SEP]` see each other, and nothing sees `[CLS]`."""
-        text = pattern.queries
+        text = mask.queries
         past_first = torch.arange(text.longest, device=ids.device) > 0
-        isolated = replace(pattern, visible=pattern.visible & past_first, kind="custom")
+        isolated = replace(mask, visible=mask.visible & past_first, kind="custom")
         return text.mean(self.bert.encoder(self.placed_text(ids, text.position), isolated), skip_first=True)
 
-    def embed_video(self, video: Tensor, pattern: Pattern) -> Tensor:
-        states, joint = self.encode_video(video, pattern.queries)
-        return joint.pattern.queries.mean(states)
+    def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
+        states, joint = self.encode_video(video, mask.queries)
+        return joint.mask.queries.mean(states)
 
     def encode_video(self, video: Tensor, frames: Packing) -> tuple[Tensor, Joint]:
         """Isolated attention: the frames and their `[SEP]`, which are the layout's two parts, see each other."""
         numbers = torch.arange(frames.tokens + frames.sequences, device=video.device)
         joint = append_rows(numbers[: frames.tokens], frames.lengths, frames.longest, numbers[frames.tokens :, None])
         inputs = self.placed_frames(self.video_mlp(self.features(video)), frames)
-        return self.bert.encoder(inputs, joint.pattern, joint.rows), joint
+        return self.bert.encoder(inputs, joint.mask, joint.rows), joint
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         _, seen = self._frame_tokens(features, pairs.hidden)
@@ -113,14 +113,14 @@ class VLM(Network):
             self.placed_frames(seen, pairs.frames.queries),
         ]
         joint = _with_separators(pairs)
-        states = self.bert.encoder(torch.cat(inputs), joint.pattern, joint.rows)
+        states = self.bert.encoder(torch.cat(inputs), joint.mask, joint.rows)
         words, frames = pairs.joint.split(states.index_select(0, joint.part_rows[0]))
         return PairStates(words, frames, states.index_select(0, joint.firsts.rows))
 
     def pair_flops(self, pairs: Pairs) -> int:
         frames = pairs.frames.queries
         embedded = len(pairs.ids) + frames.tokens + frames.sequences
-        encoder = self.bert.encoder.flops(_with_separators(pairs).pattern, embedded)
+        encoder = self.bert.encoder.flops(_with_separators(pairs).mask, embedded)
         return encoder + frames.tokens * self.video_mlp.flops_per_row
 
     def encoder_parts(self) -> list[nn.Module]:
@@ -139,9 +139,9 @@ class VLM(Network):
 
     def work(self, batch: VLMBatch, objectives: Collection[str]) -> Work:
         frames = batch.frames.tokens
-        flops = self.bert.encoder.flops(batch.joint.pattern) + frames * self.video_mlp.flops_per_row
+        flops = self.bert.encoder.flops(batch.joint.mask) + frames * self.video_mlp.flops_per_row
         flops += len(batch.targets) * (self.token_head.flops_per_row + 2 * self.config.width * frames)
-        return Work(batch.joint.pattern.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
+        return Work(batch.joint.mask.queries.tokens, 3 * flops + self.backbone_flops(batch.video))
 
     def _frame_tokens(self, features: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The clean tokens, and those that the encoder sees. One row of zeros stands for all the hidden frames."""
@@ -164,6 +164,6 @@ class VLM(Network):
 
 
 def _with_separators(pairs: Pairs) -> Joint:
-    sequences = pairs.joint.pattern.queries
+    sequences = pairs.joint.mask.queries
     separators = len(pairs.ids) + pairs.frames.queries.tokens + pairs.clip_of[:, None]
     return append_rows(pairs.joint.rows, sequences.lengths, sequences.longest, separators)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption, Label, Question, Record, Score, Segment
 from datamodules.formats import read_annotations
-from datamodules.record import Caption, Label, Question, Record, Score, Segment
 
 
 def lines(*entries):

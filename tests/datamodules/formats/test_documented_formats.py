@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from datamodules import ShardSet
+from datamodules.core.record import Caption, Label, Record
 from datamodules.formats import FORMATS
 from datamodules.media import write_video
-from datamodules.record import Caption, Label, Record
 from launch.cli import main
 
 PAGE = (Path(__file__).parents[3] / "docs" / "formats.md").read_text()

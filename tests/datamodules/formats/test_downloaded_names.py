@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from datamodules.core.record import Label, Score
 from datamodules.formats import read_annotations
-from datamodules.record import Label, Score
 
 ID = "-ab_cd-EF12"
 KINETICS = f"label,youtube_id,time_start,time_end\nrun,{ID},30,40\n"

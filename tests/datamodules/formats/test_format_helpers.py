@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from datamodules.formats.common import files
 from datamodules.formats.common.times import parse_seconds
 from datamodules.formats.common.videos import VideoFolder

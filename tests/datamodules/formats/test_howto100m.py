@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption, Label, Record
 from datamodules.formats import read_annotations
-from datamodules.record import Caption, Label, Record
 
 
 def test_json_and_csv_layouts_give_the_same_records(write, videos):

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption, Label, Record, Source
 from datamodules.formats import read_annotations
-from datamodules.record import Caption, Label, Record, Source
 
 VIDEO = {"video_id": "video1", "category": 9, "split": "validate", "start time": 30.5, "end time": 41.0}
 SENTENCE = {"video_id": "video1", "caption": " a dog runs "}

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
 from datamodules.formats import FORMATS, read_annotations
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import ITEM_FIELDS, Caption, Label, Question, Record, Score, Segment
 from datamodules.formats import read_annotations
-from datamodules.record import ITEM_FIELDS, Caption, Label, Question, Record, Score, Segment
 
 # The format is the path's first folder. Labels are counted by kind.
 COUNTS = [

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.errors import BadSample
-from datamodules.record import ITEM_FIELDS, Caption, Label, Question, Record, Score, Segment
+from datamodules.core.errors import BadSample
+from datamodules.core.record import ITEM_FIELDS, Caption, Label, Question, Record, Score, Segment
 
 FULL = Record(
     "a.b",

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption
 from datamodules.formats import read_annotations
-from datamodules.record import Caption
 
 
 def cue(text):

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.errors import UserError
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption, Label, Question, Record, Score
 from datamodules.formats import read_annotations
-from datamodules.record import Caption, Label, Question, Record, Score
 
 CLEAN = 'video,caption,start,end\n007,"stir, then wait",62.5,70\nb/c.mp4,café,,\n007,chop,1.125,2\n'
 RECORDS = [

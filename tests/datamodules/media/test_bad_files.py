@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.errors import BadSample, StorageError
+from datamodules.core.errors import BadSample, StorageError
 from datamodules.media import DECODERS, Encoding, open_video, probe, read_audio, transcode
 from tests.datamodules.media.clips import (
     FPS,

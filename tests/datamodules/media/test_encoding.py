@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 
-from datamodules.errors import BadSample, UserError
+from datamodules.core.errors import BadSample, UserError
 from datamodules.media import Encoding, VideoInfo, open_video, probe, read_audio, transcode, write_video
 from tests.datamodules.media.clips import FPS, TONE_SECONDS, encode, numbered_frames, numbers_in, onset_seconds
 

@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules.errors import BadSample, UserError
+from datamodules.core.errors import BadSample, UserError
 from datamodules.formats.common.videos import VIDEO_SUFFIXES
 from datamodules.media import VideoInfo, open_video, probe
-from datamodules.media.pyav_backend import RgbScaler
-from datamodules.media.track import VideoTrack
+from datamodules.media.decoding.pyav_backend import RgbScaler
+from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.video import scaled_size
 from tests.datamodules.media.clips import FPS, WatchedFile, encode, numbered_frames, numbers_in
 

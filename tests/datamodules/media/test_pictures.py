@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datamodules import ShardSet, check, prepare
-from datamodules.clip_readers import FrameReader, RowGrid
-from datamodules.errors import BadSample
+from datamodules.batches.clip_readers import FrameReader, RowGrid
+from datamodules.core.errors import BadSample
 from datamodules.media import DECODERS, Encoding, open_video, probe, read_audio
 from tests.datamodules.media.clips import encode
 

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 import pipeline
 from benchmarks.loopback import serving
 from datamodules import BadSample, Caption, Record, ShardSet, check
-from datamodules.shards import checksums
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, encode_texts, write_shard
-from tests.datamodules.samples import drawn_from
+from datamodules.shards.format import checksums
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, encode_texts, write_shard
+from tests.datamodules.samples import sampled_from
 from tests.support import lines, train_toy, write_feature_shards
 
 STORED = Path(__file__).parents[2] / "compatibility" / "version-2" / "shards"
@@ -122,7 +122,7 @@ def test_videos_and_what_extract_writes_have_checksums(videos, tmp_path):
                 (stored.key, True)
             ]
             if member == "mp4":
-                assert {skip.key for _, _, skips in drawn_from(location, 1, 4) for skip in skips} == {stored.key}
+                assert {skip.key for _, _, skips in sampled_from(location, 1, 4) for skip in skips} == {stored.key}
 
 
 def test_other_programs_see_only_the_members(folder):
@@ -137,10 +137,10 @@ def test_checksums_change_neither_the_fingerprint_nor_the_samples(folder, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(checksums, "AVAILABLE", False)
         without = write_videos(tmp_path)
-        assert drawn_from(folder, 2) == drawn_from(without, 2)
+        assert sampled_from(folder, 2) == sampled_from(without, 2)
     assert json.loads((without / "shard-000000.index.json").read_text())["version"] == 1
     assert ShardSet(without).fingerprint == ShardSet(folder).fingerprint
-    assert drawn_from(folder, 2) == drawn_from(without, 2)
+    assert sampled_from(folder, 2) == sampled_from(without, 2)
 
 
 def test_the_stored_shards_of_version_2_open_whole_and_show_damage(tmp_path):

@@ -14,14 +14,14 @@ import pipeline
 from benchmarks.loopback import serving
 from datamodules import ShardSet, UserError, check
 from datamodules.shards import foreign
-from tests.datamodules.samples import drawn_from
+from tests.datamodules.samples import sampled_from
 from tests.every_model import MODELS, ShortRun
 from tests.support import curve, lines
 
 
 @pytest.fixture(scope="module")
-def clips(drawn):
-    return [path.read_bytes() for path in sorted(drawn.parent.glob("*.mp4"))]
+def clips(synthetic):
+    return [path.read_bytes() for path in sorted(synthetic.parent.glob("*.mp4"))]
 
 
 def write_tar(path, members):
@@ -154,11 +154,11 @@ def test_a_read_only_folder_a_url_and_a_pipe_give_the_same_run(clips, tmp_path):
         (tmp_path / f"{number}.tgz").write_bytes(gzip.compress(tar.read_bytes()))
     (folder / "manifest.json").write_text('{"made by": "another program"}')
     folder.chmod(0o555)
-    expected = drawn_from(folder, 2)
+    expected = sampled_from(folder, 2)
     assert len(list(folder.iterdir())) == 3
     with serving(folder) as server:
         for place in (server.url + "/{0,1}.tar", f"pipe:gunzip -c {tmp_path}/{{0,1}}.tgz"):
-            assert drawn_from(place, 2, workers=1) == expected
+            assert sampled_from(place, 2, workers=1) == expected
             assert ShardSet(place).fingerprint == ShardSet(folder).fingerprint
         sent = server.sent_bytes
         assert len(ShardSet(server.url + "/{0,1}.tar")) == 8 and server.sent_bytes - sent < 100

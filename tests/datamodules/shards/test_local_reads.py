@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from datamodules import Record, ShardSet
-from datamodules.clip_readers import FeatureReader, RowGrid
-from datamodules.errors import BadSample
+from datamodules.batches.clip_readers import FeatureReader, RowGrid
+from datamodules.core.errors import BadSample
 from datamodules.shards import tars
-from datamodules.shards.manifest import Extractor, Manifest
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
 from datamodules.shards.stored import FeatureRows
-from datamodules.shards.writer import encode_features, write_shard
-from tests.datamodules.samples import drawn_from, open_descriptors
+from tests.datamodules.samples import open_descriptors, sampled_from
 from tests.support import write_feature_shards
 
 READER = FeatureReader(RowGrid(1, 64), "toy", 1)
@@ -37,7 +37,7 @@ def test_a_short_video_takes_one_read_and_a_long_one_a_second_for_its_rows(
     first, second = READER.read(shards[0], [(5, 10.5), (8, 14.5)], None)
     assert len(sizes) == reads and sum(sizes) <= most_rows * rows[0].nbytes
     assert np.array_equal(first, rows[5:11])
-    first[:] = 0  # The clips overlap, and each is the builder's own.
+    first[:] = 0  # The clips overlap, and each is the collator's own.
     assert np.array_equal(second, rows[8:15])
 
 
@@ -54,7 +54,7 @@ def test_a_read_that_fails_is_tried_again_on_a_new_descriptor(tmp_path, monkeypa
 
 
 def test_few_tars_are_held_open_and_none_after_their_set_has_gone(tmp_path, monkeypatch):
-    expected = drawn_from(folder := write_feature_shards(tmp_path, [2] * 12))
+    expected = sampled_from(folder := write_feature_shards(tmp_path, [2] * 12))
     monkeypatch.setattr(tars, "_held_open", type(tars._held_open)())
     monkeypatch.setattr(tars, "_MOST_HELD_OPEN", 3)
     before, records = open_descriptors(), list(ShardSet(folder))
@@ -63,7 +63,7 @@ def test_few_tars_are_held_open_and_none_after_their_set_has_gone(tmp_path, monk
     copy = pickle.loads(pickle.dumps(records[-1].alone()))
     del records
     assert open_descriptors() == before and copy.record.video_id == "v23"
-    assert drawn_from(folder) == expected
+    assert sampled_from(folder) == expected
 
 
 def test_exactly_the_values_that_are_not_finite_are_refused():

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import BatchPlan, ShardSet, UserError
-from datamodules.shards.mixture import CYCLE, MixedOrder
 from datamodules.shards.naming import datasets_in
+from datamodules.shards.ordering.mixture import CYCLE, MixedOrder
 from tests.ranks import SignalDuring
 from tests.support import assert_identical_runs, train_toy, write_feature_shards
 

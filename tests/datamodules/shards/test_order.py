@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import BatchPlan
-from datamodules.shards.order import WINDOW_SHARDS, RecordOrder
+from datamodules.shards.ordering.order import WINDOW_SHARDS, RecordOrder
 
 counts = st.lists(st.integers(0, 12), min_size=1, max_size=40).filter(any)
 
@@ -42,7 +42,7 @@ def test_the_order_is_the_one_that_saved_runs_rely_on():
 
 
 def test_a_rank_keeps_to_its_own_shards_and_to_a_few_at_a_time():
-    order, plan = RecordOrder([16] * 1024, 0), BatchPlan(256, 4, groups_per_pass=8, world_size=8)
+    order, plan = RecordOrder([16] * 1024, 0), BatchPlan(256, 4, groups_per_micro_batch=8, world_size=8)
     by_step = [
         {order.locate(int(p)).shard for p in plan.grouped_positions(order, step * 256)[list(plan.groups_of(3, 0))].flat}
         for step in range(64)
@@ -54,6 +54,6 @@ def test_a_rank_keeps_to_its_own_shards_and_to_a_few_at_a_time():
 @given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 6))
 def test_ranks_and_passes_share_out_every_group_once(groups, ranks, per_pass):
     plan = BatchPlan(3 * groups, 3, per_pass, min(ranks, groups))
-    shares = [[plan.groups_of(rank, index) for index in range(plan.passes)] for rank in range(plan.world_size)]
+    shares = [[plan.groups_of(rank, index) for index in range(plan.micro_batches)] for rank in range(plan.world_size)]
     assert [group for share in shares for passed in share for group in passed] == list(range(groups))
     assert all(share[0] and max(map(len, share)) <= per_pass for share in shares)

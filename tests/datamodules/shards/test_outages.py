@@ -13,9 +13,9 @@ import pytest
 import pipeline
 from benchmarks.loopback import serving
 from datamodules import ShardSet, UserError, check
-from datamodules.errors import AccessDenied, StorageOutage
-from datamodules.shards import outages, storage
-from tests.datamodules.samples import drawn_from
+from datamodules.core.errors import AccessDenied, StorageOutage
+from datamodules.io import outages, storage
+from tests.datamodules.samples import sampled_from
 from tests.object_store import Faults
 from tests.support import cli, wait_for
 
@@ -67,7 +67,7 @@ def test_every_kind_of_request_outlasts_an_outage(web, features, fault, matching
     server, faults = web
     faults.begin(fault, matching)
     with ending_after(lambda: server.faults > 20, faults.end):
-        assert drawn_from(server.url, 2) == drawn_from(features, 2)
+        assert sampled_from(server.url, 2) == sampled_from(features, 2)
 
 
 def test_the_log_names_an_outage_once_for_all_workers_and_their_threads(web, features, capfd):
@@ -75,7 +75,7 @@ def test_the_log_names_an_outage_once_for_all_workers_and_their_threads(web, fea
     cli(capfd, "check", "/absent")  # Sets logging up as the command does.
     faults.begin("fail", "GET.*tar")
     with ending_after(lambda: server.faults > 600 and outages._announced_until.value, faults.end):
-        assert drawn_from(server.url, 4, workers=2) == drawn_from(features, 4)
+        assert sampled_from(server.url, 4, workers=2) == sampled_from(features, 4)
     warning, relief = capfd.readouterr().err.splitlines()
     assert warning.endswith(".tar (the server answered 503); waiting up to 60 seconds for it") and "back" in relief
 
@@ -86,7 +86,7 @@ def test_an_outage_that_lasts_keeps_its_type_out_of_workers_and_threads(web, mon
     server, faults = web
     with faults.during("fail", matching):
         with pytest.raises(StorageOutage, match=matching):
-            drawn_from(server.url, workers=1)
+            sampled_from(server.url, workers=1)
         assert cli(capfd, "check", server.url, "--workers", 1)[0] == 69
 
 
@@ -198,9 +198,9 @@ def test_a_command_is_waited_for_and_its_manifest_never_taken_for_missing(featur
     (tmp_path / "down").touch()
     with monkeypatch.context() as patch, pytest.raises(StorageOutage, match="503"):
         patch.setenv(outages.SECONDS_VARIABLE, "0")
-        drawn_from(location, 1)
+        sampled_from(location, 1)
     with once_announced((tmp_path / "down").unlink), storage.patiently():
-        assert drawn_from(location, 1) == drawn_from(features / "shard-000001.tar", 1)
+        assert sampled_from(location, 1) == sampled_from(features / "shard-000001.tar", 1)
 
 
 def test_one_threads_error_ends_the_others_waiting(tmp_path):

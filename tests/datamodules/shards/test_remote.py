@@ -15,11 +15,11 @@ import pipeline
 from benchmarks.data_scale import empty_cache, fetched_by_ranks
 from benchmarks.loopback import serving
 from datamodules import Record, ShardSet, StorageError, UserError, check
-from datamodules.errors import StorageOutage
-from datamodules.shards import cache, outages, storage
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, write_shard
-from tests.datamodules.samples import drawn_from
+from datamodules.core.errors import StorageOutage
+from datamodules.io import cache, outages, storage
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
+from tests.datamodules.samples import sampled_from
 from tests.support import assert_identical_runs, lines, train_toy, write_feature_shards
 
 
@@ -70,7 +70,7 @@ def test_a_few_rows_cost_a_few_pieces_and_a_whole_member_few_requests(large):
 def test_a_server_that_cuts_stalls_and_fails_gives_the_samples_on_disk(request, kind, workers):
     folder = request.getfixturevalue(kind)
     with serving(folder, fault_at=unreliable) as server:
-        assert drawn_from(server.url, workers=workers) == drawn_from(folder)
+        assert sampled_from(server.url, workers=workers) == sampled_from(folder)
         assert server.faults >= 4
 
 
@@ -89,7 +89,7 @@ def test_such_an_s3_server_gives_the_run_that_the_disk_does(s3, features, videos
     s3.files.put([str(tar) for tar in videos.glob("*.tar")], f"{s3.url}/bare/")
     with serving(s3.endpoint, fault_at=unreliable) as server, s3.in_use(server.url, new_bucket=False):
         train_toy(f"{s3.url}/features", tmp_path / "run", {"trainer.workers": 1})
-        assert drawn_from(f"{s3.url}/bare", workers=1) == drawn_from(videos)
+        assert sampled_from(f"{s3.url}/bare", workers=1) == sampled_from(videos)
         assert server.faults >= 8
     assert_identical_runs(tmp_path / "run", unbroken)
 
@@ -109,7 +109,7 @@ def test_a_storage_failure_stops_the_run_and_blames_no_record(request, tmp_path,
 
 def test_waiting_for_a_server_is_no_hang(videos):
     with serving(videos, latency=1.1) as server:
-        assert drawn_from(server.url, 1, workers=1, decode_deadline=1) == drawn_from(videos, 1)
+        assert sampled_from(server.url, 1, workers=1, decode_deadline=1) == sampled_from(videos, 1)
 
 
 def test_a_missing_tar_is_told_from_a_failing_server_and_from_one_without_ranges(features, tmp_path, monkeypatch):
@@ -121,24 +121,24 @@ def test_a_missing_tar_is_told_from_a_failing_server_and_from_one_without_ranges
         with pytest.raises(StorageOutage, match=r"shard-000005\.tar"):
             ShardSet(server.url).damaged_shards()
         with pytest.raises(UserError, match="does not serve byte ranges"):
-            drawn_from(server.url + "/shard-000001.tar")
+            sampled_from(server.url + "/shard-000001.tar")
 
 
 def test_the_cache_serves_a_second_epoch_unless_a_piece_is_damaged_or_the_tar_replaced(tmp_path):
     folder = write_feature_shards(tmp_path / "shards", [8])
     with serving(folder) as server:
-        first, sent = drawn_from(server.url, 1), server.sent_bytes
-        assert drawn_from(server.url, 1) == first
+        first, sent = sampled_from(server.url, 1), server.sent_bytes
+        assert sampled_from(server.url, 1) == first
         assert server.sent_bytes - sent == sum(path.stat().st_size for path in folder.glob("*.json"))
         for piece in cache.folder().glob("pieces/*/*"):
             piece.write_bytes(bytes(piece.stat().st_size))
-        assert drawn_from(server.url, 1) == first
+        assert sampled_from(server.url, 1) == first
         # Other features of the same size, under the same manifest.
         start, size = ShardSet(folder)[0].members["toy.npy"]
         with (folder / "shard-000000.tar").open("r+b") as tar:
             tar.seek(start + 128)
             tar.write(bytes(size - 128))
-        assert drawn_from(server.url, 1) == drawn_from(folder, 1) != first
+        assert sampled_from(server.url, 1) == sampled_from(folder, 1) != first
 
 
 def test_the_cache_keeps_to_its_limit(monkeypatch):
@@ -162,7 +162,7 @@ def logged_cat(log, path):
 
 def test_piped_shards_are_staged_once_for_all_workers(features, tmp_path):
     pattern = logged_cat(tmp_path / "log", f"{features}/shard-{{000000..000006}}.tar")
-    assert drawn_from(pattern, 10, workers=2) == drawn_from(features, 10)
+    assert sampled_from(pattern, 10, workers=2) == sampled_from(features, 10)
     assert ShardSet(pattern).fingerprint == ShardSet(features).fingerprint
     fetched = [line for line in (tmp_path / "log").read_text().split() if line.endswith(".tar")]
     assert sorted(fetched) == sorted(map(str, features.glob("*.tar")))
@@ -173,17 +173,17 @@ def test_staged_tars_keep_to_the_limit(features, monkeypatch):
     sizes = [tar.stat().st_size for tar in features.glob("*.tar")]
     monkeypatch.setenv("VIDLANG_CACHE_GB", str(1.5 * max(sizes) / 1e9))
     pattern = f"pipe:cat {features}/shard-{{000000..000006}}.tar"
-    assert drawn_from(pattern, 3) == drawn_from(features, 3)
+    assert sampled_from(pattern, 3) == sampled_from(features, 3)
     assert 0 < cached_bytes() <= 1.5 * max(sizes) < sum(sizes)
     with empty_cache(1e-6), pytest.raises(UserError, match="more than the cache holds"):
-        drawn_from(pattern)
+        sampled_from(pattern)
 
 
 @pytest.mark.parametrize("fault", ["exit 1", "head -c 1000 $0; exit", "head -c 1000 $0; sleep 600"])
 def test_a_command_that_fails_cuts_or_stalls_is_run_again(features, tmp_path, fault):
     once = f"if [[ $0 = *.tar ]] && mkdir {tmp_path}/failed; then {fault}; fi; cat $0"
     tar = features / "shard-000001.tar"
-    assert drawn_from(f"pipe:bash -c {shlex.quote(once)} {tar}") == drawn_from(tar)
+    assert sampled_from(f"pipe:bash -c {shlex.quote(once)} {tar}") == sampled_from(tar)
     assert (tmp_path / "failed").exists()
 
 

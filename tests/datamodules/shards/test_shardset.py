@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import Caption, Record, ShardSet, UserError
-from datamodules.shards.manifest import Manifest
-from datamodules.shards.writer import key_for, write_shard
+from datamodules.shards.format.manifest import Manifest
+from datamodules.shards.format.writer import key_for, write_shard
 from tests.support import write_feature_shards
 
 

@@ -16,11 +16,12 @@ from aiohttp import web
 import pipeline
 from benchmarks.loopback import serving
 from datamodules import ShardSet, UserError
-from datamodules.errors import StorageOutage
-from datamodules.redaction import without_secrets
-from datamodules.shards import foreign, hub
+from datamodules.core.errors import StorageOutage
+from datamodules.core.redaction import without_secrets
+from datamodules.io import hub
+from datamodules.shards import foreign
 from datamodules.shards.scanning import scan
-from tests.datamodules.samples import drawn_from
+from tests.datamodules.samples import sampled_from
 from tests.datamodules.shards.test_foreign import numbered
 from tests.object_store import Faults
 from tests.support import cli
@@ -118,7 +119,7 @@ def test_a_proxy_is_used_unless_the_host_is_exempt(features, monkeypatch):
         monkeypatch.delenv(name)
     with serving(features) as origin, serving(features) as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
-        assert drawn_from(origin.url, 1, workers=1) == drawn_from(features, 1)
+        assert sampled_from(origin.url, 1, workers=1) == sampled_from(features, 1)
         assert origin.requests == 0 < (proxied := proxy.requests)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert len(ShardSet(origin.url)) == 60 and (origin.requests, proxy.requests) == (1, proxied)
@@ -157,7 +158,7 @@ def test_signed_tars_are_one_folder_and_the_same_data_when_signed_again(videos, 
     with serving(videos, intercept=each_file_signed) as server:
         first = "::".join(f"{server.url}/{name}{signature(name)}" for name in names)
         renewed = server.url + "/{" + ",".join(name + signature(name, 2) for name in names) + "}"
-        assert drawn_from(first, 2, workers=1) == drawn_from(videos, 2)
+        assert sampled_from(first, 2, workers=1) == sampled_from(videos, 2)
         monkeypatch.delattr(foreign, "scan")
         assert captions_in(renewed) == captions_in(videos)
         assert ShardSet(renewed).fingerprint == ShardSet(first).fingerprint and len(ShardSet(first).folders) == 1
@@ -171,7 +172,9 @@ def test_a_folders_signature_serves_all_its_files_and_is_never_shown(features, m
     with serving(features, intercept=lambda r: faults(r) if r.raw_path.endswith(query) else "deny") as server:
         shards = ShardSet(f"2*{server.url}/{query}")
         assert shards.fingerprint == ShardSet(features).fingerprint and shards.location == f"2*{server.url}/?***"
-        assert drawn_from(f"{server.url}/shard-000001.tar{query}", 1) == drawn_from(features / "shard-000001.tar", 1)
+        assert sampled_from(f"{server.url}/shard-000001.tar{query}", 1) == sampled_from(
+            features / "shard-000001.tar", 1
+        )
         status, _, shown = cli(capfd, "check", server.url + signature("expired"))
         assert status == 2 and "sign the URL again" in shown
         monkeypatch.setenv("VIDLANG_OUTAGE_SECONDS", "0.1")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import pipeline
-from launch.demo_clips import draw, shuffled_scenes
+from launch.subcommands.demo_clips import draw, shuffled_scenes
 from pipeline.backbones import build_backbone
 from pipeline.training.starting import fetch
 from tests.ranks import NO_DROPOUT, STRATEGIES, Case, launch

@@ -8,9 +8,9 @@ import torchvision
 
 import pipeline
 from datamodules import ShardSet, UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones import build_backbone, rebuild_backbone
-from pipeline.video_input import open_reader
+from pipeline.models.common.video_input import open_reader
 from tests.ranks import NO_DROPOUT
 from tests.support import curve, train_toy
 

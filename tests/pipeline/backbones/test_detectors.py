@@ -5,7 +5,7 @@ import torchvision
 
 import pipeline
 from datamodules import ShardSet, UserError, check, prepare
-from datamodules.clip_readers import FrameReader, RowGrid
+from datamodules.batches.clip_readers import FrameReader, RowGrid
 from datamodules.media import write_video
 from pipeline.streams.regions import open_regions
 from pipeline.streams.texts import open_texts

@@ -9,7 +9,7 @@ import torchvision
 
 import pipeline
 from datamodules import ShardSet, UserError, check
-from datamodules.clip_readers import FrameReader, RowGrid
+from datamodules.batches.clip_readers import FrameReader, RowGrid
 from pipeline.backbones import build_backbone
 from tests.ranks import NO_DROPOUT
 from tests.support import curve, saved_tensors, train_toy

@@ -8,8 +8,8 @@ import torch
 
 import pipeline
 from datamodules import ShardSet, UserError
-from datamodules.clip_readers import FrameReader, RowGrid
-from datamodules.shards.manifest import Extractor
+from datamodules.batches.clip_readers import FrameReader, RowGrid
+from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones import build_backbone
 from tests.datamodules.sources import contents
 from tests.support import cli, train_toy

@@ -12,12 +12,12 @@ from torch import nn
 
 import pipeline
 from datamodules import ShardSet, UserError
-from datamodules.errors import VidlangError
-from datamodules.shards.job import Share
+from datamodules.core.errors import VidlangError
+from datamodules.shards.format.job import Share
 from launch.cli import main
-from launch.local import reserved_port, vidlang_command
-from launch.sharing import local_rank_of, share_of_task
-from pipeline.extraction.processes import in_processes
+from launch.processes.local import reserved_port, vidlang_command
+from launch.processes.sharing import local_rank_of, share_of_task
+from pipeline.corpus.extraction.processes import in_processes
 from tests import cuda_lane
 from tests.processes import is_running
 from tests.support import cli

@@ -21,16 +21,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import pipeline.training.job  # noqa: F401 (once here, and not in every fork)
+import pipeline.jobs.job  # noqa: F401 (once here, and not in every fork)
 from launch.cli import main
-from launch.doctor import _write
-from launch.local import reserved_port, vidlang_command
+from launch.processes.local import reserved_port, vidlang_command
+from launch.subcommands.doctor import _write
+from pipeline.checkpoint.store import CheckpointStore
 from pipeline.doctor import checks, examination, hardware, kernels
 from pipeline.doctor.checks import DEVICES, SAVE, STORE, Check, Finding
 from pipeline.doctor.redaction import Redactor
-from pipeline.layers import attention, vocabulary
-from pipeline.training import optimizer, self_check
-from pipeline.training.checkpoint_store import CheckpointStore
+from pipeline.layers import vocabulary
+from pipeline.layers.kernels import attention
+from pipeline.training import optimizer
+from pipeline.training.performance import self_check
 from tests import cuda_lane
 from tests.processes import children, is_running, started
 from tests.support import cli, vidlang, wait_for

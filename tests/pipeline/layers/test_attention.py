@@ -5,10 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.loading import to_device
-from pipeline.layers.attention import KeyValueCache, Pattern, attend, attention_probabilities
+from datamodules.workers.loading import to_device
 from pipeline.layers.decoder import Decoder
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.attention import KeyValueCache, attend, attention_probabilities
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.transformer import Encoder, TransformerConfig
 
 lengths = st.lists(st.integers(1, 7), min_size=1, max_size=4)
@@ -37,19 +38,19 @@ def assert_same_with_gradients(ours, expected, tensors):
 @given(st.lists(st.tuples(st.integers(1, 7), st.integers(1, 7)), min_size=1, max_size=4))
 def test_cross_attention_with_a_bias(pairs):
     queries, keys = map(list, zip(*pairs, strict=True))
-    tensors, pattern = inputs(queries, keys), Pattern.full(Packing.of(queries), Packing.of(keys))
-    assert_same_with_gradients(attend(*tensors, pattern), plainly(*tensors, queries, keys), tensors)
+    tensors, mask = inputs(queries, keys), AttentionMask.full(Packing.of(queries), Packing.of(keys))
+    assert_same_with_gradients(attend(*tensors, mask), plainly(*tensors, queries, keys), tensors)
     bias = torch.randn(2, max(queries), max(keys), requires_grad=True)
-    ours, expected = attend(*tensors, pattern, bias=bias), plainly(*tensors, queries, keys, bias=bias)
+    ours, expected = attend(*tensors, mask, bias=bias), plainly(*tensors, queries, keys, bias=bias)
     assert_same_with_gradients(ours, expected, [*tensors, bias])
 
 
 @given(lengths, st.integers(0, 8))
 def test_causal_attention_with_a_prefix(some, prefix):
     tensors = inputs(some, some)
-    pattern = Pattern.causal(Packing.of(some), torch.full((len(some),), prefix) if prefix else None)
+    mask = AttentionMask.causal(Packing.of(some), torch.full((len(some),), prefix) if prefix else None)
     expected = plainly(*tensors, some, some, lambda s, i, j: j <= i or j < prefix)
-    assert_same_with_gradients(attend(*tensors, pattern), expected, tensors)
+    assert_same_with_gradients(attend(*tensors, mask), expected, tensors)
 
 
 @given(lengths)
@@ -58,7 +59,7 @@ def test_segments_see_only_themselves(some):
     segments = torch.randint(1, 4, (sum(some),))
     split = segments.split(some)
     expected = plainly(*tensors, some, some, lambda s, i, j: split[s][i] == split[s][j])
-    assert_same_with_gradients(attend(*tensors, Pattern.segmented(Packing.of(some), segments)), expected, tensors)
+    assert_same_with_gradients(attend(*tensors, AttentionMask.segmented(Packing.of(some), segments)), expected, tensors)
 
 
 @given(lengths)
@@ -66,9 +67,9 @@ def test_chosen_probabilities_are_those_that_attention_uses(some):
     query, key, value = inputs(some, some)
     tokens = Packing.of(some)
     last = tokens.offsets[1:].long() - 1
-    probabilities = attention_probabilities(query[last], key, Pattern.full(Packing.of([1] * len(some)), tokens))
+    probabilities = attention_probabilities(query[last], key, AttentionMask.full(Packing.of([1] * len(some)), tokens))
     mixed = torch.einsum("shk,skhd->shd", probabilities, tokens.pad(value))
-    torch.testing.assert_close(mixed, attend(query, key, value, Pattern.full(tokens))[last])
+    torch.testing.assert_close(mixed, attend(query, key, value, AttentionMask.full(tokens))[last])
 
 
 def test_decoding_with_a_cache_equals_decoding_at_once():
@@ -76,10 +77,10 @@ def test_decoding_with_a_cache_equals_decoding_at_once():
     decoder = Decoder(TransformerConfig(width=8, heads=2, feedforward_width=12), layers=2).eval()
     memory, remembered = torch.randn(7, 8), Packing.of([3, 4])
     states, whole, single = torch.randn(2, 5, 8), Packing.of([5, 5]), Packing.of([1, 1])
-    at_once = decoder(states.flatten(0, 1), Pattern.causal(whole), memory, Pattern.full(whole, remembered))
+    at_once = decoder(states.flatten(0, 1), AttentionMask.causal(whole), memory, AttentionMask.full(whole, remembered))
     caches = [KeyValueCache(), KeyValueCache()]
     steps = [
-        decoder(states[:, t], Pattern.causal(single), memory, Pattern.full(single, remembered), caches)
+        decoder(states[:, t], AttentionMask.causal(single), memory, AttentionMask.full(single, remembered), caches)
         for t in range(5)
     ]
     torch.testing.assert_close(torch.stack(steps, 1).flatten(0, 1), at_once)
@@ -88,8 +89,8 @@ def test_decoding_with_a_cache_equals_decoding_at_once():
 @pytest.mark.parametrize(("dropout", "random"), [(0, False), (1e-9, True)])
 def test_a_dropout_of_zero_turns_off_attention_dropout_too(dropout, random):
     encoder = Encoder(TransformerConfig(8, 2, 12, dropout=dropout, attention_dropout=0.5), layers=1).train()
-    states, pattern = torch.randn(9, 8), Pattern.full(Packing.of([4, 5]))
-    assert torch.equal(encoder(states, pattern), encoder(states, pattern)) != random
+    states, mask = torch.randn(9, 8), AttentionMask.full(Packing.of([4, 5]))
+    assert torch.equal(encoder(states, mask), encoder(states, mask)) != random
 
 
 @pytest.mark.gpu
@@ -98,12 +99,14 @@ def test_a_dropout_of_zero_turns_off_attention_dropout_too(dropout, random):
 def test_the_flash_kernel_matches_sdpa(kind, dtype):
     queries = [5, 1, 40, 17]
     keys = [9, 30, 2, 17] if kind == "cross" else queries
-    pattern = (
-        Pattern.causal(Packing.of(queries)) if kind == "causal" else Pattern.full(Packing.of(queries), Packing.of(keys))
+    mask = (
+        AttentionMask.causal(Packing.of(queries))
+        if kind == "causal"
+        else AttentionMask.full(Packing.of(queries), Packing.of(keys))
     )
-    pattern = to_device(pattern, torch.device("cuda"))
+    mask = to_device(mask, torch.device("cuda"))
     tensors = [tensor.to("cuda", dtype) for tensor in inputs(queries, keys, head_width=64)]
-    outputs = [attend(*tensors, pattern, kernel=kernel) for kernel in ("flash", "sdpa")]
+    outputs = [attend(*tensors, mask, kernel=kernel) for kernel in ("flash", "sdpa")]
     torch.testing.assert_close(*outputs, rtol=0.02, atol=0.02)
     torch.testing.assert_close(
         *(torch.autograd.grad(o.float().sin().sum(), tensors) for o in outputs), rtol=0.05, atol=0.05

@@ -7,31 +7,32 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from datamodules.loading import to_device
+from datamodules.workers.loading import to_device
 from pipeline.layers import vocabulary
-from pipeline.layers.attention import Pattern, attend
-from pipeline.layers.dropout import dropout
-from pipeline.layers.execution import Execution
-from pipeline.layers.flex import BLOCK, block_mask, flex
 from pipeline.layers.joining import Joint
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.attention import attend
+from pipeline.layers.kernels.dropout import dropout
+from pipeline.layers.kernels.flex import BLOCK, block_mask, flex
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
+from pipeline.layers.runtime.execution import Execution
 from pipeline.layers.transformer import Encoder, EncoderLayer, TransformerConfig
 
 KINDS = ["full", "cross", "causal", "prefix", "segments"]
 
 
-def pattern_of(kind, lengths=(5, 1, 140, 17, 200, 60, 3)):
+def mask_of(kind, lengths=(5, 1, 140, 17, 200, 60, 3)):
     tokens = Packing.of(lengths)
     if kind in ("full", "cross"):
-        return Pattern.full(tokens, Packing.of(lengths[::-1]) if kind == "cross" else None)
+        return AttentionMask.full(tokens, Packing.of(lengths[::-1]) if kind == "cross" else None)
     if kind == "segments":
-        return Pattern.segmented(tokens, tokens.position % 3 + 1)
-    return Pattern.causal(tokens, tokens.lengths // 2 if kind == "prefix" else None)
+        return AttentionMask.segmented(tokens, tokens.position % 3 + 1)
+    return AttentionMask.causal(tokens, tokens.lengths // 2 if kind == "prefix" else None)
 
 
-def sides_for(pattern, **options):
+def sides_for(mask, **options):
     torch.manual_seed(0)
-    return [torch.randn(side.tokens, 2, 16, **options) for side in (pattern.queries, pattern.keys, pattern.keys)]
+    return [torch.randn(side.tokens, 2, 16, **options) for side in (mask.queries, mask.keys, mask.keys)]
 
 
 def with_gradients(output, inputs):
@@ -107,10 +108,10 @@ def test_the_vocabulary_loss_that_is_compiled_ignores_its_padding(biased):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_attention_in_bf16_on_a_cpu_follows_fp32(kind):
-    pattern = pattern_of(kind, (5, 1, 40, 17))
-    sides = sides_for(pattern, requires_grad=True)
-    output, gradients = with_gradients(attend(*(side.bfloat16() for side in sides), pattern), sides)
-    exact_output, exact_gradients = with_gradients(attend(*sides, pattern), sides)
+    mask = mask_of(kind, (5, 1, 40, 17))
+    sides = sides_for(mask, requires_grad=True)
+    output, gradients = with_gradients(attend(*(side.bfloat16() for side in sides), mask), sides)
+    exact_output, exact_gradients = with_gradients(attend(*sides, mask), sides)
     for ours, exact in zip([output, *gradients], [exact_output, *exact_gradients], strict=True):
         assert (ours - exact).norm() < 0.02 * exact.norm()
 
@@ -118,12 +119,12 @@ def test_attention_in_bf16_on_a_cpu_follows_fp32(kind):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("kind", KINDS)
 def test_flex_attention_matches_sdpa_and_skips_only_blocks_that_hold_no_pair(kind):
-    pattern = pattern_of(kind)
-    sides = sides_for(pattern)
+    mask = mask_of(kind)
+    sides = sides_for(mask)
     with torch.no_grad():
-        torch.testing.assert_close(flex(*sides, pattern), attend(*sides, pattern))
-    rows, columns = (pattern.queries.sequence[:, None] == pattern.keys.sequence).nonzero().T // BLOCK
-    visited = block_mask(pattern).to_dense()[0, 0].bool()
+        torch.testing.assert_close(flex(*sides, mask), attend(*sides, mask))
+    rows, columns = (mask.queries.sequence[:, None] == mask.keys.sequence).nonzero().T // BLOCK
+    visited = block_mask(mask).to_dense()[0, 0].bool()
     needed = torch.zeros_like(visited).index_put((rows, columns), torch.tensor(True))
     assert torch.equal(visited, needed) and not visited.all()
 
@@ -132,9 +133,9 @@ def test_flex_attention_matches_sdpa_and_skips_only_blocks_that_hold_no_pair(kin
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_flex_kernel_matches_sdpa_with_gradients(kind, dtype):
-    pattern = to_device(pattern_of(kind), torch.device("cuda"))
-    sides = sides_for(pattern, device="cuda", dtype=dtype, requires_grad=True)
-    results = (with_gradients(attend(*sides, pattern, kernel=kernel), sides) for kernel in ("flex", "sdpa"))
+    mask = to_device(mask_of(kind), torch.device("cuda"))
+    sides = sides_for(mask, device="cuda", dtype=dtype, requires_grad=True)
+    results = (with_gradients(attend(*sides, mask, kernel=kernel), sides) for kernel in ("flex", "sdpa"))
     torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
 
 
@@ -146,7 +147,7 @@ def test_an_encoder_in_buckets_gives_the_same_states_and_gradients(joins, keeps)
     joint, states = Joint.of([3, 5, 1], [2, 2, 4]), torch.randn(17, 8, requires_grad=True)
 
     def results():
-        output = encoder(states, joint.pattern, joint.rows if joins else None, joint.firsts if keeps else None)
+        output = encoder(states, joint.mask, joint.rows if joins else None, joint.firsts if keeps else None)
         return with_gradients(output, [states, *encoder.parameters()])
 
     expected = results()
@@ -156,8 +157,8 @@ def test_an_encoder_in_buckets_gives_the_same_states_and_gradients(joins, keeps)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_pattern_twice_is_that_of_the_repeated_sequences(kind):
-    pattern = pattern_of(kind, (5, 1, 4))
-    sides = sides_for(pattern)
-    twice = attend(*(torch.cat([side, -side]) for side in sides), pattern.twice())
-    torch.testing.assert_close(twice, torch.cat([attend(*sides, pattern), attend(*(-side for side in sides), pattern)]))
+def test_a_mask_twice_is_that_of_the_repeated_sequences(kind):
+    mask = mask_of(kind, (5, 1, 4))
+    sides = sides_for(mask)
+    twice = attend(*(torch.cat([side, -side]) for side in sides), mask.twice())
+    torch.testing.assert_close(twice, torch.cat([attend(*sides, mask), attend(*(-side for side in sides), mask)]))

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.layers import graphs
-from pipeline.layers.attention import Pattern
-from pipeline.layers.buckets import buckets_for
 from pipeline.layers.decoder import Decoder
-from pipeline.layers.dropout import drawing_as_if_compiled, dropout
-from pipeline.layers.execution import Execution
 from pipeline.layers.joining import Joint, all_pairs
-from pipeline.layers.packing import Packing
+from pipeline.layers.kernels.dropout import drawing_as_if_compiled, dropout
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
+from pipeline.layers.runtime import graphs
+from pipeline.layers.runtime.buckets import buckets_for
+from pipeline.layers.runtime.execution import Execution
 from pipeline.layers.transformer import Encoder, TransformerConfig
 from tests.replaying import replaying
 
@@ -32,13 +32,13 @@ def encoder_call(rng, sequences=4, joins=False, keeps=False):
     texts, frames = rng.integers(1, 9, (2, sequences))
     joint = Joint.of(texts, frames, members=all_pairs(1, sequences) if joins == "shared" else None)
     states = torch.tensor(rng.normal(size=(texts.sum() + frames.sum(), 8)), dtype=torch.float32, requires_grad=True)
-    return states, joint.pattern, joint.rows if joins else None, joint.firsts if keeps else None
+    return states, joint.mask, joint.rows if joins else None, joint.firsts if keeps else None
 
 
 def decoder_call(rng, sequences=4):
     own, seen = (Packing.of(lengths) for lengths in rng.integers(1, 9, (2, sequences)))
     states, memory = (torch.randn(side.tokens, 8, requires_grad=True) for side in (own, seen))
-    return states, Pattern.causal(own), memory, Pattern.full(own, seen)
+    return states, AttentionMask.causal(own), memory, AttentionMask.full(own, seen)
 
 
 class Twins:

@@ -4,10 +4,10 @@ import torch
 import transformers
 
 from datamodules import UserError
-from pipeline.layers.attention import Pattern
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
-from pipeline.layers.packing import pack
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import TransformerConfig
 from pipeline.tokenizer import TextTokenizer
@@ -29,7 +29,7 @@ def assert_matches_transformers(name, sentences):
     head = TiedHead(config, encoder.words.weight)
     weights.initialise(encoder, head)
     ids, packing = pack(sentences)
-    states = encoder(ids, Pattern.full(packing))
+    states = encoder(ids, AttentionMask.full(packing))
     theirs = transformers.AutoModelForMaskedLM.from_pretrained(name).eval()
     expected = [theirs(torch.from_numpy(sentence)[None], output_hidden_states=True) for sentence in sentences]
     torch.testing.assert_close(states, torch.cat([e.hidden_states[-1][0] for e in expected]), rtol=0, atol=1e-4)

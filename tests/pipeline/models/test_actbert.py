@@ -8,16 +8,16 @@ import torch.nn.functional as F
 
 import pipeline
 from datamodules import Caption, Record, UserError
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, encode_texts, write_shard
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, encode_texts, write_shard
+from pipeline.models.actbert.architecture import ActBERTArchitecture
 from pipeline.models.actbert.batch import RegionInputs
-from pipeline.models.actbert.module import ActBERTModule
 from pipeline.models.actbert.network import ActBERT
-from pipeline.models.pairs import Pairs
+from pipeline.models.common.pairs import Pairs
 from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, with_streams
 from tests.support import curve
 
-OBJECTIVES = ActBERTModule.objectives
+OBJECTIVES = ActBERTArchitecture.objectives
 MORE = {"word_mask_rate": 0.4, "action_mask_rate": 0.5, "region_mask_rate": 0.5}
 DEEP = {"model.text_layers": 3, "model.action_layers": 3, "model.region_layers": 2, "model.tangled_blocks": 2}
 
@@ -66,9 +66,9 @@ def written_out(network, ids, sample):
 
 
 def test_each_loss_is_its_formula_on_the_model_written_out(bench):
-    network, builder = bench.saved.build(), bench.builder(**MORE)
+    network, collator = bench.saved.build(), bench.collator(**MORE)
     # A draw of 0 takes the text of the group's first other video.
-    samples = [replace(s, mismatch=0.0 if n % 3 == 1 else None) for n, s in enumerate(bench.groups(builder, 12)[0])]
+    samples = [replace(s, mismatch=0.0 if n % 3 == 1 else None) for n, s in enumerate(bench.groups(collator, 12)[0])]
     expected = {name: [] for name in OBJECTIVES}
     for sample in samples:
         matched = sample.mismatch is None
@@ -86,17 +86,17 @@ def test_each_loss_is_its_formula_on_the_model_written_out(bench):
         expected["match"].append(
             -network.match_head.classifier(word * region + action).log_softmax(0)[int(not matched)]
         )
-    losses = network(builder.collate([samples]), OBJECTIVES).by_group
+    losses = network(collator.collate([samples]), OBJECTIVES).by_group
     means = {name: torch.stack(terms).mean()[None] for name, terms in expected.items()}
     torch.testing.assert_close(losses, means, rtol=1e-4, atol=1e-4)
 
 
 def test_hidden_actions_and_regions_cannot_leak_even_through_the_global_region(bench):
-    network, builder = bench.saved.build(), bench.builder(**MORE)
-    (samples,) = bench.groups(builder, 12)
+    network, collator = bench.saved.build(), bench.collator(**MORE)
+    (samples,) = bench.groups(collator, 12)
 
     def states(change):
-        return torch.cat([side.flatten() for side in network.encode(builder.collate([list(map(change, samples))]))])
+        return torch.cat([side.flatten() for side in network.encode(collator.collate([list(map(change, samples))]))])
 
     def other_regions(sample, which):
         return replace(sample, regions=sample.regions._replace(features=sample.regions.features + which[:, None]))
@@ -115,15 +115,15 @@ def test_an_actions_label_is_a_verb_of_the_caption_at_its_time(bench):
     verbs, stored = bench.saved.spec.model.verbs, bench.shards[3]
     assert sorted(verbs) == ["move", "slide"] and len(stored.record.captions) == 2
     assert bench.reader.verbs_by_row(stored, (1, 4.5)) == [["move"], ["move"], ["slide"], ["slide"]]
-    sample = bench.builder().sample(stored, np.random.default_rng(0))
+    sample = bench.collator().sample(stored, np.random.default_rng(0))
     assert [verbs[label] for label in sample.action_labels[[0, -1]]] == ["move", "slide"]
 
 
 @torch.no_grad()
 def test_retrieval_and_added_objectives_use_the_model_that_training_does(bench):
-    network, builder = bench.saved.build(), bench.builder(("match",), mismatch_rate=0, min_clip_seconds=60)
-    sample, stored = bench.groups(builder, 12)[0][3], bench.shards[3]
-    (logits,) = outputs_of(network.match_head, lambda: network(builder.collate([[sample]]), ["match"]))
+    network, collator = bench.saved.build(), bench.collator(("match",), mismatch_rate=0, min_clip_seconds=60)
+    sample, stored = bench.groups(collator, 12)[0][3], bench.shards[3]
+    (logits,) = outputs_of(network.match_head, lambda: network(collator.collate([[sample]]), ["match"]))
     clips = bench.reader.read(stored, [(0, stored.record.duration)], None)
     torch.testing.assert_close(network.score_pairs([sample.ids], clips)[0], logits[:, 0] - logits[:, 1])
 
@@ -201,8 +201,8 @@ def test_the_paper_recipe_takes_a_real_step(tmp_path):
 @pytest.mark.timeout(1800)
 def test_matching_beats_chance_on_held_out_clips(demo_folder):
     _, held_out, _ = learned("actbert", demo_folder)
-    network, builder = held_out.saved.build(), held_out.builder(("match",))
-    batch = builder.collate(held_out.groups(builder, 10))
+    network, collator = held_out.saved.build(), held_out.collator(("match",))
+    batch = collator.collate(held_out.groups(collator, 10))
     (logits,) = outputs_of(network.match_head, lambda: network(batch, ["match"]))
     print("matching accuracy", accuracy := balanced_accuracy(logits, batch.matches.labels))
     assert accuracy > 0.75

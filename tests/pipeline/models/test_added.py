@@ -9,7 +9,7 @@ import torch
 
 import pipeline
 from datamodules import UserError
-from pipeline.models.pairs import Pairs
+from pipeline.models.common.pairs import Pairs
 from tests.every_model import Bench, ShortRun, forget_steps_after
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, launch
 from tests.support import TOY, assert_close_curves, assert_identical_runs, cli, curve, saved_tensors, train_toy
@@ -31,13 +31,13 @@ def batch_and_samples(model, features, objectives):
         features,
         RATES | {"stages.all.objectives": dict.fromkeys(objectives, 1), "stages.all.global_negatives": []},
     )
-    builder = bench.builder()
-    samples = bench.groups(builder, 5)[0]
+    collator = bench.collator()
+    samples = bench.groups(collator, 5)[0]
     network = bench.saved.build()
     with torch.no_grad():  # Fresh heads give nearly the same loss for any label.
         for parameter in network.added.parameters():
             parameter *= 5
-    return network, builder.collate([samples]), samples
+    return network, collator.collate([samples]), samples
 
 
 def encode(network, ids, video, hidden=None):

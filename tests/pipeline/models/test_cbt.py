@@ -7,9 +7,9 @@ import torch
 
 import pipeline
 from datamodules import Record, UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from pipeline.models.cbt.network import CBT
-from pipeline.models.pairs import Pairs
+from pipeline.models.common.pairs import Pairs
 from tests.every_model import SHORT, Bench, ShortRun, outputs_of
 from tests.support import curve, saved_tensors, write_feature_shards
 
@@ -23,11 +23,11 @@ def bench(features):
 
 
 def test_each_loss_is_its_formula_and_a_video_without_captions_trains_only_the_visual_one(bench):
-    network, builder = bench.saved.build(), bench.builder()
+    network, collator = bench.saved.build(), bench.collator()
     silent = bench.shards[9]
     silent.record = Record("v9", duration=silent.record.duration)
-    samples = [*bench.groups(builder, 4)[0], builder.sample(silent, np.random.default_rng(0))]
-    losses = network(builder.collate([samples]), ["mfm_nce", "align"]).by_group
+    samples = [*bench.groups(collator, 4)[0], collator.sample(silent, np.random.default_rng(0))]
+    losses = network(collator.collate([samples]), ["mfm_nce", "align"]).by_group
 
     everything, visual, rows, first = torch.from_numpy(np.concatenate([s.video for s in samples])).float(), [], [], 0
     for sample in samples:
@@ -46,8 +46,8 @@ def test_each_loss_is_its_formula_and_a_video_without_captions_trains_only_the_v
 
 
 def test_a_masked_frame_cannot_leak_into_its_prediction(bench):
-    network, builder = bench.saved.build(), bench.builder()
-    batch = builder.collate(bench.groups(builder, 4)[:1])
+    network, collator = bench.saved.build(), bench.collator()
+    batch = collator.collate(bench.groups(collator, 4)[:1])
     clean, hidden_changed, others_changed = (
         outputs_of(network.frame_head, lambda v=batch.video + changed: network(replace(batch, video=v), ["mfm_nce"]))[0]
         for changed in (0, batch.pairs.hidden, ~batch.pairs.hidden)
@@ -57,15 +57,15 @@ def test_a_masked_frame_cannot_leak_into_its_prediction(bench):
 
 def test_rotation_predicts_the_quarter_turns_of_one_row(narrated):
     bench = Bench.new("cbt", narrated)
-    network, builder = bench.saved.build(), bench.builder(("rotation",))
-    (samples,) = bench.groups(builder, 12)
+    network, collator = bench.saved.build(), bench.collator(("rotation",))
+    (samples,) = bench.groups(collator, 12)
     assert len({s.quarter_turns for s in samples}) > 2
     terms = []
     for sample in samples:
         (upright,) = torch.from_numpy(sample.video)
         logits = network.rotation_head(network.backbone(upright.rot90(sample.quarter_turns, (1, 2))[None]))[0]
         terms.append(-logits.log_softmax(0)[sample.quarter_turns])
-    loss = network(builder.collate([samples]), ["rotation"]).by_group["rotation"][0]
+    loss = network(collator.collate([samples]), ["rotation"]).by_group["rotation"][0]
     torch.testing.assert_close(loss, torch.stack(terms).mean())
 
 

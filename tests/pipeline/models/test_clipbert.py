@@ -15,14 +15,14 @@ import pipeline
 from datamodules import ShardSet, UserError, check, prepare
 from datamodules.media import open_video
 from pipeline.config.sections import VideoConfig
+from pipeline.jobs.stage import trainable_network
 from pipeline.models.clipbert.batch import collate
 from pipeline.models.clipbert.cnn import GridCNN
 from pipeline.models.clipbert.config import ClipBERTConfig
 from pipeline.models.clipbert.network import ClipBERT
 from pipeline.models.clipbert.reader import SparseReader
-from pipeline.models.pairs import Pairs
+from pipeline.models.common.pairs import Pairs
 from pipeline.objectives.corruption import MaskedText
-from pipeline.training.stage import trainable_network
 from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, watch
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
 from tests.support import curve, saved_tensors
@@ -168,8 +168,8 @@ def test_the_resnet_equals_timms_with_frozen_norms(name, style):
 def test_the_early_stages_stay_frozen_and_the_rest_of_the_cnn_trains(narrated):
     bench = Bench.new("clipbert", narrated, RANDOM_RESNET)
     spec = replace(bench.saved.spec, model=replace(bench.saved.spec.model, frozen_stages=2))
-    network, builder = trainable_network(replace(bench.saved, spec=spec), bench.recipe, bench.stage), bench.builder()
-    sum(network(builder.collate(bench.groups(builder, 2)[:1]), OBJECTIVES).by_group.values()).sum().backward()
+    network, collator = trainable_network(replace(bench.saved, spec=spec), bench.recipe, bench.stage), bench.collator()
+    sum(network(collator.collate(bench.groups(collator, 2)[:1]), OBJECTIVES).by_group.values()).sum().backward()
     trained = {name.split(".")[0] for name, p in network.cnn.backbone.named_parameters() if p.grad is not None}
     assert trained == {"res3", "res4", "res5"} and network.cnn.grid_encoder.weight.grad.any()
 
@@ -220,9 +220,9 @@ def test_masked_words_and_dropped_cells_cannot_leak():
 
 def test_one_cnn_pass_serves_two_captions_and_only_matched_words_are_predicted(bench):
     for quirk in (False, True):
-        builder = bench.builder(word_mask_rate=1, kept_cells=3, mlm_on_mismatched=quirk)
-        groups = bench.groups(builder, 4)
-        batch = builder.collate(groups)
+        collator = bench.collator(word_mask_rate=1, kept_cells=3, mlm_on_mismatched=quirk)
+        groups = bench.groups(collator, 4)
+        batch = collator.collate(groups)
         assert batch.video.shape == (12, 2, 32, 32, 3) and 6 <= batch.matches.labels.sum() <= 18
         words = batch.text.lengths - 2
         assert len(words) == 24 and len(batch.words) == (words if quirk else words * batch.matches.labels).sum()
@@ -314,8 +314,8 @@ def test_a_partly_frozen_resnet_is_sharded_in_half_precision(narrated, tmp_path)
 def test_matching_beats_chance_on_held_out_clips(demo_folder):
     with torch.enable_grad():
         _, held_out, _ = learned("clipbert", demo_folder)
-    network, builder = held_out.saved.build(), held_out.builder(("match",))
-    batch = builder.collate(held_out.groups(builder, 10))
+    network, collator = held_out.saved.build(), held_out.collator(("match",))
+    batch = collator.collate(held_out.groups(collator, 10))
     (logits,) = outputs_of(network.match_head, lambda: network(batch, ["match"]))
     print("matching accuracy", accuracy := balanced_accuracy(logits, batch.matches.labels))
     assert accuracy > 0.75

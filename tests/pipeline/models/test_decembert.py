@@ -7,17 +7,17 @@ import torch
 
 import pipeline
 from datamodules import Caption, Record, UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
+from pipeline.models.common.pairs import Pairs
+from pipeline.models.decembert.architecture import DeCEMBERTArchitecture
 from pipeline.models.decembert.config import DeCEMBERTData
-from pipeline.models.decembert.module import DeCEMBERTModule
 from pipeline.models.decembert.narration import draw_window, without_repeats
 from pipeline.models.decembert.network import DeCEMBERT
 from pipeline.models.decembert.reader import DescribedClip, DescribedClipReader
-from pipeline.models.pairs import Pairs
 from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, with_streams
 from tests.support import curve, write_feature_shards
 
-OBJECTIVES = DeCEMBERTModule.objectives
+OBJECTIVES = DeCEMBERTArchitecture.objectives
 
 
 def sharp_bench(shards, overrides=None):
@@ -53,9 +53,9 @@ def written_out(network, sample, narration):
 @pytest.mark.parametrize("normalisation", ["softmax", "sum"])
 def test_each_loss_is_its_formula_on_whole_attention_matrices(narrated, normalisation):
     bench = sharp_bench(narrated, {"model.attention_normalisation": normalisation})
-    network, builder = bench.saved.build(), bench.builder(word_mask_rate=0.4, mismatch_rate=0)
+    network, collator = bench.saved.build(), bench.collator(word_mask_rate=0.4, mismatch_rate=0)
     # A draw of 0 takes the narration of the group's first other video.
-    samples = [replace(s, mismatch=0.0 if n % 4 == 1 else None) for n, s in enumerate(bench.groups(builder, 12)[0])]
+    samples = [replace(s, mismatch=0.0 if n % 4 == 1 else None) for n, s in enumerate(bench.groups(collator, 12)[0])]
 
     def entropy(strengths):
         shares = strengths.softmax(0) if normalisation == "softmax" else strengths / strengths.sum(0)
@@ -82,7 +82,7 @@ def test_each_loss_is_its_formula_on_whole_attention_matrices(narrated, normalis
             to_frames = torch.stack([matrices[:, words][:, :, frames].amax(1).mean(1) for words in captions])
             expected["constrained_attention"].append(entropy(to_words) / 2 + entropy(to_frames) / 2)
     assert choices == {0, 2, 3}
-    losses = network(builder.collate([samples]), OBJECTIVES).by_group
+    losses = network(collator.collate([samples]), OBJECTIVES).by_group
     means = {name: torch.stack(terms).mean()[None] for name, terms in expected.items()}
     torch.testing.assert_close(losses, means, rtol=1e-5, atol=1e-5)
 
@@ -98,9 +98,9 @@ def test_a_window_is_consecutive_with_an_interior_centre_and_its_negative_lies_e
 
 
 def test_the_focus_is_the_centre_captions_frames_and_the_three_captions_words(bench):
-    stored, builder = bench.shards[4], bench.builder(caption_tokens=12)
+    stored, collator = bench.shards[4], bench.collator(caption_tokens=12)
     stored.record = replace(stored.record, labels={"task": "red circle"})
-    sample, tokenizer = builder.sample(stored, np.random.default_rng(0)), bench.saved.tokenizer
+    sample, tokenizer = collator.sample(stored, np.random.default_rng(0)), bench.saved.tokenizer
     clip = np.floor(bench.reader.video.grid.rows((0, 9), 9) / 3)
     assert len(stored.record.captions) == 3 and np.array_equal(sample.focus.frames, np.flatnonzero(clip == 1))
     for words, caption in zip(sample.focus.captions, stored.record.captions, strict=True):
@@ -114,8 +114,8 @@ def test_masked_words_cannot_leak_through_the_ids_or_a_rolling_caption(bench):
         "and stir",
         "stir it",
     ]
-    builder = bench.builder(word_mask_rate=0.5, mismatch_rate=0)
-    batch = builder.collate(bench.groups(builder, 12))
+    collator = bench.collator(word_mask_rate=0.5, mismatch_rate=0)
+    batch = collator.collate(bench.groups(collator, 12))
     shown = batch.sequences.ids[batch.sequences.joint.rows[batch.words.rows] - len(batch.video)]
     hidden, kept = ((shown == ids).float().mean() for ids in (bench.saved.tokenizer.mask_id, batch.words.labels))
     assert len(shown) > 100 and 0.7 < hidden < 0.9 and kept < 0.2
@@ -135,8 +135,8 @@ def test_dense_captions_are_a_few_for_each_of_a_few_frames_and_never_repeat(benc
 
 @torch.no_grad()
 def test_retrieval_and_added_objectives_use_the_model_that_training_does(bench):
-    network, builder = bench.saved.build(), bench.builder(("match",), mismatch_rate=0)
-    sample = bench.groups(builder, 12)[0][0]
+    network, collator = bench.saved.build(), bench.collator(("match",), mismatch_rate=0)
+    sample = bench.groups(collator, 12)[0][0]
     sample = replace(sample, dense=type(sample.dense)(*(np.zeros(0, kind) for kind in (int, int, bool))))
     ids, (states, _) = sample.narration.ids, written_out(network, sample, sample.narration.ids)
     logits = network.match_head(states.mean(0))
@@ -186,8 +186,8 @@ def test_the_paper_recipe_takes_a_real_step(tmp_path):
 @pytest.mark.timeout(1800)
 def test_matching_beats_chance_on_held_out_clips(demo_folder):
     _, held_out, _ = learned("decembert", demo_folder)
-    network, builder = held_out.saved.build(), held_out.builder(("match",))
-    batch = builder.collate(held_out.groups(builder, 10))
+    network, collator = held_out.saved.build(), held_out.collator(("match",))
+    batch = collator.collate(held_out.groups(collator, 10))
     (logits,) = outputs_of(network.match_head, lambda: network(batch, ["match"]))
     print("matching accuracy", accuracy := balanced_accuracy(logits, batch.matches.labels))
     assert accuracy > 0.75

@@ -14,14 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import pipeline
 from datamodules import UserError
 from datamodules.evaluation_data import read_clips
-from datamodules.loading import to_device
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import pack
+from datamodules.workers.loading import to_device
+from pipeline.jobs.stage import trainable_network
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
 from pipeline.layers.transformer import FeedForward, Layer
-from pipeline.models.pairs import DualEncoder
-from pipeline.models.registry import find_architecture
+from pipeline.models.common.pairs import DualEncoder
+from pipeline.models.common.registry import find_architecture
 from pipeline.objectives.catalogue import OBJECTIVES
-from pipeline.training.stage import trainable_network
 from tests.every_model import MODELS, Bench, ShortRun, forget_steps_after, our_losses
 from tests.support import assert_identical_runs, curve
 
@@ -60,8 +60,8 @@ def test_it_trains_from_video_tars_resumes_exactly_and_exports(model, narrated, 
 
 def test_every_trainable_parameter_gets_a_gradient(bench):
     for name, stage in bench.recipe.stages.items():
-        network, builder = trainable_network(bench.saved, bench.recipe, name), bench.builder(tuple(stage.weights))
-        batch = builder.collate(bench.groups(builder, 12))
+        network, collator = trainable_network(bench.saved, bench.recipe, name), bench.collator(tuple(stage.weights))
+        batch = collator.collate(bench.groups(collator, 12))
         sum(our_losses(network, tuple(stage.weights), batch).values()).backward()
         trainable = {key: parameter.grad for key, parameter in network.named_parameters() if parameter.requires_grad}
         assert [key for key, gradient in trainable.items() if gradient is None or not gradient.isfinite().all()] == []
@@ -70,8 +70,8 @@ def test_every_trainable_parameter_gets_a_gradient(bench):
 def test_a_pass_reads_no_value_back_from_the_device(bench, monkeypatch):
     """The meta device has shapes and no values, so whatever would wait for a GPU fails there."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It knows no such device.
-    builder, device = bench.builder(), torch.device("meta")
-    batch = to_device(builder.collate(bench.groups(builder, 12)), device)
+    collator, device = bench.collator(), torch.device("meta")
+    batch = to_device(collator.collate(bench.groups(collator, 12)), device)
     network = trainable_network(bench.saved, bench.recipe, bench.stage).to(device)
     assert network.total_work(batch, bench.objectives).flops > 0
     sum(our_losses(network, bench.objectives, batch).values()).backward()
@@ -80,8 +80,8 @@ def test_a_pass_reads_no_value_back_from_the_device(bench, monkeypatch):
 
 def test_each_objective_works_alone_and_reaches_only_the_parts_that_it_names(model, bench):
     for objective in own(model):
-        network, builder = bench.saved.build(), bench.builder((objective,))
-        losses = our_losses(network, (objective,), builder.collate(bench.groups(builder, 12)))
+        network, collator = bench.saved.build(), bench.collator((objective,))
+        losses = our_losses(network, (objective,), collator.collate(bench.groups(collator, 12)))
         assert list(losses) == [objective] and losses[objective].isfinite()
         losses[objective].backward()
         parts = [*network.parts_trained_by([objective]), network.backbone or nn.Identity()]
@@ -90,11 +90,11 @@ def test_each_objective_works_alone_and_reaches_only_the_parts_that_it_names(mod
 
 
 def test_a_groups_outputs_do_not_depend_on_the_groups_beside_it(model, bench):
-    network, builder = bench.saved.build(), bench.builder(own(model))
-    groups = bench.groups(builder, 4)
-    together = network(builder.collate(groups), own(model))
+    network, collator = bench.saved.build(), bench.collator(own(model))
+    groups = bench.groups(collator, 4)
+    together = network(collator.collate(groups), own(model))
     for number, group in enumerate(groups):
-        alone = network(builder.collate([group]), own(model))
+        alone = network(collator.collate([group]), own(model))
         expected = {name: losses[number : number + 1] for name, losses in together.by_group.items()}
         torch.testing.assert_close(alone.by_group, expected, rtol=1e-4, atol=1e-4)
         sides = {n: tuple(side[4 * number : 4 * number + 4] for side in e) for n, e in together.embeddings.items()}
@@ -110,7 +110,10 @@ def test_a_pairs_score_in_evaluation_does_not_depend_on_its_batch(bench):
         if not isinstance(network, DualEncoder):
             return network.score_pairs(texts, videos)
         (ids, tokens), (video, frames) = pack(texts), pack(videos)
-        return network.embed_text(ids, Pattern.full(tokens)) @ network.embed_video(video, Pattern.full(frames)).T
+        return (
+            network.embed_text(ids, AttentionMask.full(tokens))
+            @ network.embed_video(video, AttentionMask.full(frames)).T
+        )
 
     together = scores(texts, [clip.video for clip in clips])
     assert together.shape == (len(clips), len(clips)) and together.std() > 0
@@ -121,9 +124,9 @@ def test_a_pairs_score_in_evaluation_does_not_depend_on_its_batch(bench):
 
 def test_batches_with_nothing_masked_give_finite_losses(model, bench):
     rates = {key: 0 for key in vars(bench.recipe.data) if key.endswith("_rate") and key != "sample_rate"}
-    network, builder = bench.saved.build(), bench.builder(own(model), **rates)
-    for group in bench.groups(builder, 2)[:2]:
-        sum(losses := our_losses(network, own(model), builder.collate([group])).values()).backward()
+    network, collator = bench.saved.build(), bench.collator(own(model), **rates)
+    for group in bench.groups(collator, 2)[:2]:
+        sum(losses := our_losses(network, own(model), collator.collate([group])).values()).backward()
         assert all(loss.isfinite() for loss in losses)
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters() if parameter.grad is not None)
 
@@ -131,19 +134,19 @@ def test_batches_with_nothing_masked_give_finite_losses(model, bench):
 def test_layers_get_flat_states_and_a_step_needs_no_value_from_the_device(model, bench, monkeypatch):
     """Tensors on the meta device have no values, so reading one, as a host synchronisation would, is an error."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # That device has none to turn off.
-    network, builder, shapes = bench.saved.build().to("meta").train(), bench.builder(own(model)), set()
+    network, collator, shapes = bench.saved.build().to("meta").train(), bench.collator(own(model)), set()
     for layer in (module for module in network.modules() if isinstance(module, Layer)):
         for linear in (module for module in layer.modules() if isinstance(module, nn.Linear)):
             linear.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].ndim))
-    batch = to_device(builder.collate(bench.groups(builder, 4)[:1]), torch.device("meta"))
+    batch = to_device(collator.collate(bench.groups(collator, 4)[:1]), torch.device("meta"))
     sum(our_losses(network, own(model), batch).values()).backward()
     assert shapes == {2} and network.total_work(batch, own(model)).flops > 0
 
 
 def test_counted_flops_are_close_to_those_of_the_matrix_products(model, narrated):
     bench = Bench.new(model, narrated, {"model.width": 256, "model.feedforward_width": 1024})
-    network, builder = trainable_network(bench.saved, bench.recipe, bench.stage), bench.builder()
-    batch = builder.collate(bench.groups(builder, 4)[1:2])
+    network, collator = trainable_network(bench.saved, bench.recipe, bench.stage), bench.collator()
+    batch = collator.collate(bench.groups(collator, 4)[1:2])
     with FlopCounterMode(display=False) as counter:
         sum(our_losses(network, bench.objectives, batch).values()).backward()
     assert network.total_work(batch, bench.objectives).flops == pytest.approx(counter.get_total_flops(), rel=0.15)
@@ -176,8 +179,8 @@ def test_any_other_objective_is_added_or_refused_with_the_reason(model, narrated
         rates = {f"added.{key}_rate": 0.5 for key in ("word_mask", "frame_mask", "sentence_shuffle", "frame_shuffle")}
         only_those = {"stages.all.objectives": dict.fromkeys(sorted(accepted), 1), "stages.all.tasks": {}}
         bench = Bench.new(model, narrated, rates | only_those | {"stages.all.global_negatives": []})
-        network, builder = trainable_network(bench.saved, bench.recipe, bench.stage), bench.builder()
-        losses = our_losses(network, bench.objectives, builder.collate(bench.groups(builder, 6)[:1]))
+        network, collator = trainable_network(bench.saved, bench.recipe, bench.stage), bench.collator()
+        losses = our_losses(network, bench.objectives, collator.collate(bench.groups(collator, 6)[:1]))
         assert sorted(losses) == sorted(accepted) and all(0 < loss < math.inf for loss in losses.values())
         sum(losses.values()).backward()
         assert all(parameter.grad is not None for parameter in network.added.parameters())

@@ -11,18 +11,18 @@ import torch
 import torch.nn.functional as F
 
 from datamodules import Caption, Record, UserError
-from datamodules.clip_readers import FeatureReader, RowGrid
-from datamodules.errors import BadSample
-from datamodules.shards.manifest import Extractor
+from datamodules.batches.clip_readers import FeatureReader, RowGrid
+from datamodules.core.errors import BadSample
+from datamodules.shards.format.manifest import Extractor
 from pipeline import load_recipe, train
-from pipeline.devices import seeded
+from pipeline.core.devices import seeded
 from pipeline.layers.pretrained import TextWeights, text_encoder_keys
-from pipeline.models.hero.batch import HEROBuilder
+from pipeline.models.common.pairs import Pairs
+from pipeline.models.hero.architecture import HEROArchitecture
+from pipeline.models.hero.batch import HEROCollator
 from pipeline.models.hero.config import HEROConfig, HEROData
-from pipeline.models.hero.module import HEROModule
 from pipeline.models.hero.network import HERO
 from pipeline.models.hero.subtitles import Cue, draw_cues
-from pipeline.models.pairs import Pairs
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
 from pipeline.tokenizer import TextTokenizer
 from tests.every_model import learned, outputs_of
@@ -48,17 +48,17 @@ def network():
     return network
 
 
-def builder(*objectives, **data):
-    return HEROBuilder(HEROData(**data), TOKENIZER, FeatureReader(GRID, "toy", 1), objectives, CONFIG)
+def collator(*objectives, **data):
+    return HEROCollator(HEROData(**data), TOKENIZER, FeatureReader(GRID, "toy", 1), objectives, CONFIG)
 
 
 def video(frames=7, seed=0):
     return np.random.default_rng(seed).normal(size=(frames, 12)).astype(np.float32)
 
 
-def batch_of(builder, cues=CUES, features=None, seed=0):
+def batch_of(collator, cues=CUES, features=None, seed=0):
     features = video() if features is None else features
-    return builder.collate([[builder.corrupt(features, cues, np.random.default_rng(seed))]])
+    return collator.collate([[collator.corrupt(features, cues, np.random.default_rng(seed))]])
 
 
 def output_of(module, network, batch, objectives):
@@ -99,7 +99,7 @@ def test_a_clip_whose_subtitles_own_no_frame_is_one_subtitle_without_words():
 
 def test_a_subtitle_reaches_other_frames_only_through_the_temporal_encoder(network):
     reworded = [CUES[0]._replace(wordings=["pour the water"]), *CUES[1:]]
-    batches = [batch_of(builder("fom", frame_shuffle_rate=0), cues) for cues in (CUES, reworded)]
+    batches = [batch_of(collator("fom", frame_shuffle_rate=0), cues) for cues in (CUES, reworded)]
     fused = [network.fuse(batch.order.subtitles, batch.video) for batch in batches]
     states = [network.temporal_encoder(one, batches[0].timeline) for one in fused]
     assert ((fused[0] - fused[1]).abs().amax(1) > 1e-5).tolist() == [True] * 3 + [False] * 4
@@ -108,7 +108,7 @@ def test_a_subtitle_reaches_other_frames_only_through_the_temporal_encoder(netwo
 
 
 def test_each_subtitle_has_a_masked_word_that_the_model_cannot_see(network):
-    words = builder("mlm", word_mask_rate=0)
+    words = collator("mlm", word_mask_rate=0)
     other_first_words = [cue._replace(wordings=[f"pan {w.partition(' ')[2]}" for w in cue.wordings]) for cue in CUES]
     first, second = batch_of(words), batch_of(words, other_first_words)
     assert len(first.words.targets) == 4 and (first.words.targets.labels != second.words.targets.labels).all()
@@ -116,7 +116,7 @@ def test_each_subtitle_has_a_masked_word_that_the_model_cannot_see(network):
 
 
 def test_a_hidden_frame_reaches_neither_path(network):
-    frames, changed = builder("mfm_nce", frame_mask_rate=0.5), video()
+    frames, changed = collator("mfm_nce", frame_mask_rate=0.5), video()
     hidden = batch_of(frames).frames.hidden[:, 0].numpy()
     changed[hidden] = video(seed=1)[hidden]
     batches = [batch_of(frames, features=features) for features in (video(), changed)]
@@ -127,9 +127,9 @@ def test_a_hidden_frame_reaches_neither_path(network):
 def test_the_positions_within_a_lone_subtitle_do_not_give_away_the_order(network):
     """Shuffled frames must look just like a video that was shot in that order."""
     cues = [Cue(["chop the onion"], np.arange(7))]
-    shuffled = batch_of(builder("fom", frame_shuffle_rate=1), cues)
+    shuffled = batch_of(collator("fom", frame_shuffle_rate=1), cues)
     order = shuffled.order.targets.labels.numpy()
-    shot_so = batch_of(builder("fom", frame_shuffle_rate=0), cues, video()[order])
+    shot_so = batch_of(collator("fom", frame_shuffle_rate=0), cues, video()[order])
     assert (order != np.arange(7)).sum() > 3
     states = [output_of(network.temporal_encoder, network, batch, ["fom"]) for batch in (shuffled, shot_so)]
     torch.testing.assert_close(*states)
@@ -145,7 +145,7 @@ def test_no_wording_of_a_query_stays_among_the_subtitles():
     }
     seen = set()
     for seed in range(30):
-        drawn = builder("hinge", queries=1).corrupt(video(), cues, np.random.default_rng(seed)).queries
+        drawn = collator("hinge", queries=1).corrupt(video(), cues, np.random.default_rng(seed)).queries
         seen.add(text := TOKENIZER.decode(drawn.ids[0]))
         assert [len(subtitle.ids) > 1 for subtitle in drawn.subtitles] == left[text][0]
         assert drawn.spans[0] in left[text][1] and drawn.ids[0][0] == TOKENIZER.cls_id
@@ -154,13 +154,13 @@ def test_no_wording_of_a_query_stays_among_the_subtitles():
 
 
 def test_a_clip_with_few_subtitles_repeats_its_last_query():
-    view = batch_of(builder("span", queries=5), [CUES[0], Cue(["stir it"], np.array([6]))]).matching
+    view = batch_of(collator("span", queries=5), [CUES[0], Cue(["stir it"], np.array([6]))]).matching
     assert view.query_rows.tolist() == [[0, 1, 1, 1, 1]]
     assert (view.starts.labels.tolist(), view.ends.labels.tolist()) == ([0, 6, 6, 6, 6], [2, 6, 6, 6, 6])
 
 
 def test_retrieval_scores_what_the_hinge_trains(network):
-    matching, texts, clips = builder("hinge", queries=1), ["chop the onion", "stir"], [video(7), video(2, seed=1)]
+    matching, texts, clips = collator("hinge", queries=1), ["chop the onion", "stir"], [video(7), video(2, seed=1)]
     rng = np.random.default_rng(0)
     samples = [matching.corrupt(c, [Cue([t], np.arange(len(c)))], rng) for t, c in zip(texts, clips, strict=True)]
     queries, frames, _ = network(matching.collate([samples]), ["hinge"]).embeddings["hinge"]
@@ -188,8 +188,8 @@ def test_the_hinges_equal_their_formula_when_a_video_has_no_queries(hard):
 
 
 def test_one_frame_without_words_gives_finite_losses_and_nothing_to_match(network):
-    batch = batch_of(builder(*HEROModule.objectives), [Cue([""], np.array([0]))], video(1))
-    losses = network(batch, HEROModule.objectives)
+    batch = batch_of(collator(*HEROArchitecture.objectives), [Cue([""], np.array([0]))], video(1))
+    losses = network(batch, HEROArchitecture.objectives)
     hinge = network.contrast("hinge", *(side[None] for side in losses.embeddings["hinge"]))
     assert hinge == losses.by_group["span"] == losses.by_group["mlm"] == 0
     total = hinge + sum(losses.by_group.values())
@@ -197,9 +197,9 @@ def test_one_frame_without_words_gives_finite_losses_and_nothing_to_match(networ
 
 
 def test_objectives_in_one_call_give_what_each_gives_alone(network):
-    every = builder(*HEROModule.objectives, frame_shuffle_rate=0.5)
+    every = collator(*HEROArchitecture.objectives, frame_shuffle_rate=0.5)
     sample = every.corrupt(video(), CUES, np.random.default_rng(0))
-    together = network(every.collate([[sample]]), HEROModule.objectives).by_group
+    together = network(every.collate([[sample]]), HEROArchitecture.objectives).by_group
     views = {"mlm": "words", "mfm_nce": "frames", "mfm_regression": "frames", "fom": "order", "span": "queries"}
     for objective, view in views.items():
         only = replace(sample, **{other: None for other in views.values() if other != view})
@@ -276,7 +276,7 @@ def test_the_paper_recipe_takes_a_real_step(tmp_path):
 @pytest.mark.timeout(1800)
 def test_the_tiny_recipe_puts_moved_frames_back_in_order(demo_folder):
     _, held_out, _ = learned("hero", demo_folder)
-    network, shuffling = held_out.saved.build(), held_out.builder(("fom",))
+    network, shuffling = held_out.saved.build(), held_out.collator(("fom",))
     batch = shuffling.collate(held_out.groups(shuffling, 4))
     guesses, targets = output_of(network.order_head, network, batch, ["fom"]).argmax(1), batch.order.targets
     slots = targets.select(batch.timeline.queries.position)

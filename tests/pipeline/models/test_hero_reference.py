@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from datamodules import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from pipeline.models.hero.batch import MaskedFrames, MaskedWords, Queries, Sample, ShuffledFrames, Subtitle, collate
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
 from tests.every_model import with_logits

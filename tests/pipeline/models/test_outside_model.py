@@ -47,7 +47,7 @@ def test_the_example_trains_alike_under_all_three_strategies(features, tmp_path,
 
 def test_a_recipe_cannot_name_code_to_run(tmp_path):
     (tmp_path / "payload.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    for name in ("os:system", str(tmp_path / "payload.py"), "pipeline.models.univl.module.UniVLModule"):
+    for name in ("os:system", str(tmp_path / "payload.py"), "pipeline.models.univl.architecture.UniVLArchitecture"):
         with pytest.raises(UserError, match="is unknown"):
             pipeline.load_recipe("univl/tiny", {"architecture": name})
     assert not (tmp_path / "ran").exists()

@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import Callback
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.univl_step import builder_for, narrated_group
-from datamodules.loading import map_tensors, to_device
-from datamodules.shards.manifest import Extractor
+from benchmarks.univl_step import collator_for, narrated_group
+from datamodules.shards.format.manifest import Extractor
+from datamodules.workers.loading import map_tensors, to_device
 from pipeline import load_recipe, train
 from pipeline.models.univl.network import UniVL
 from tests.every_model import our_losses
@@ -33,22 +33,22 @@ def network():
     return UniVL(RECIPE.model, 50, 12).eval()
 
 
-def groups(builder, count):
+def groups(collator, count):
     rng = np.random.default_rng(0)
-    return [narrated_group(builder, 2, 50, 12, rng) for _ in range(count)]
+    return [narrated_group(collator, 2, 50, 12, rng) for _ in range(count)]
 
 
 def with_data(**changes):
-    builder = builder_for(RECIPE, "joint")
-    return replace(builder, data=replace(builder.data, **changes))
+    collator = collator_for(RECIPE, "joint")
+    return replace(collator, data=replace(collator.data, **changes))
 
 
 def test_a_groups_losses_do_not_depend_on_the_groups_beside_it(network):
-    builder = with_data()
-    drawn = groups(builder, 3)
-    together = network(builder.collate(drawn), OBJECTIVES).by_group
+    collator = with_data()
+    drawn = groups(collator, 3)
+    together = network(collator.collate(drawn), OBJECTIVES).by_group
     for number, group in enumerate(drawn):
-        alone = network(builder.collate([group]), OBJECTIVES).by_group
+        alone = network(collator.collate([group]), OBJECTIVES).by_group
         torch.testing.assert_close(
             {n: loss[0] for n, loss in alone.items()}, {n: loss[number] for n, loss in together.items()}
         )
@@ -56,9 +56,9 @@ def test_a_groups_losses_do_not_depend_on_the_groups_beside_it(network):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_an_objective_alone_trains_exactly_the_parts_that_it_names(network, objective):
-    builder = replace(with_data(), objectives=(objective,))
-    drawn = groups(builder, 1)
-    loss = our_losses(network, (objective,), builder.collate(drawn))[objective]
+    collator = replace(with_data(), objectives=(objective,))
+    drawn = groups(collator, 1)
+    loss = our_losses(network, (objective,), collator.collate(drawn))[objective]
     if objective != "mil_nce":  # Only alignment needs the mismatched pairs, and they change nothing for the rest.
         torch.testing.assert_close(loss, our_losses(network, OBJECTIVES, with_data().collate(drawn))[objective])
     loss.backward()
@@ -67,8 +67,8 @@ def test_an_objective_alone_trains_exactly_the_parts_that_it_names(network, obje
 
 
 def test_nothing_masked_gives_zero_losses_that_still_reach_their_heads(network):
-    builder = with_data(word_mask_rate=0, frame_mask_rate=0)
-    losses = our_losses(network, OBJECTIVES, builder.collate(groups(builder, 1)))
+    collator = with_data(word_mask_rate=0, frame_mask_rate=0)
+    losses = our_losses(network, OBJECTIVES, collator.collate(groups(collator, 1)))
     assert losses["mlm"] == 0 and losses["mfm_nce"] == 0
     sum(losses.values()).backward()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
@@ -83,8 +83,8 @@ def test_text_deletion_empties_the_encoders_text_and_not_the_decoders():
 
 
 def test_a_masked_frame_cannot_leak_into_its_prediction(network):
-    builder = with_data(frame_mask_rate=0.5)
-    batch, predictions = builder.collate(groups(builder, 1)), []
+    collator = with_data(frame_mask_rate=0.5)
+    batch, predictions = collator.collate(groups(collator, 1)), []
     network.frame_head.register_forward_hook(lambda _, __, output: predictions.append(output))
     noise = torch.randn(batch.video.shape)
     for changed in (False, batch.cross.frame_selected, ~batch.cross.frame_selected):
@@ -95,10 +95,10 @@ def test_a_masked_frame_cannot_leak_into_its_prediction(network):
 def test_a_step_needs_no_value_from_the_device_and_leaves_no_tensor_behind(network, monkeypatch):
     """Tensors on the meta device have no values, so reading one, as a host synchronisation would, is an error."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # That device has none to turn off.
-    builder, devices = with_data(), set()
-    batch = to_device(builder.collate(groups(builder, 1)), torch.device("meta"))
+    collator, devices = with_data(), set()
+    batch = to_device(collator.collate(groups(collator, 1)), torch.device("meta"))
     map_tensors(batch, lambda tensor: devices.add(tensor.device.type))
-    assert devices == {"meta"} and batch.cross.kept.pattern.keys.slots.is_meta
+    assert devices == {"meta"} and batch.cross.kept.mask.keys.slots.is_meta
     losses = our_losses(network.to("meta").train(), OBJECTIVES, batch)
     sum(losses.values()).backward()
     assert all(parameter.grad.is_meta for parameter in network.parameters()) and network.work(batch, OBJECTIVES).flops
@@ -106,8 +106,8 @@ def test_a_step_needs_no_value_from_the_device_and_leaves_no_tensor_behind(netwo
 
 def test_counted_flops_are_those_of_the_matrix_products():
     recipe = load_recipe("univl/tiny", {"model.cross_layers": 2, "model.width": 256, "model.feedforward_width": 1024})
-    network, builder = UniVL(recipe.model, 2000, 12), builder_for(recipe, "joint")
-    batch = builder.collate(groups(builder, 1))
+    network, collator = UniVL(recipe.model, 2000, 12), collator_for(recipe, "joint")
+    batch = collator.collate(groups(collator, 1))
     with FlopCounterMode(display=False) as counter:
         sum(our_losses(network, OBJECTIVES, batch).values()).backward()
     assert network.work(batch, OBJECTIVES).flops == pytest.approx(counter.get_total_flops(), rel=0.03)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import pipeline
 from datamodules import UserError
-from datamodules.shards.manifest import Extractor
+from datamodules.shards.format.manifest import Extractor
 from pipeline.models.univl.batch import Corruption, Pair, collate
 from tests.every_model import watch
 from tests.support import cli, train_toy, write_feature_shards

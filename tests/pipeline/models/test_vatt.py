@@ -16,18 +16,18 @@ from torch import nn
 import pipeline
 from datamodules import Caption, Record, ShardSet, UserError
 from datamodules.media import write_video
-from datamodules.shards.manifest import Manifest, VideoSummary
-from datamodules.shards.writer import write_shard
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing, pack
+from datamodules.shards.format.manifest import Manifest, VideoSummary
+from datamodules.shards.format.writer import write_shard
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing, pack
 from pipeline.layers.pre_norm import RelativeBias
 from pipeline.layers.transformer import TransformerConfig
 from pipeline.models.vatt import word_vectors
+from pipeline.models.vatt.architecture import VATTArchitecture
 from pipeline.models.vatt.batch import draw_clip
 from pipeline.models.vatt.colour import draw_colour_map, recolour
 from pipeline.models.vatt.config import VATTConfig
 from pipeline.models.vatt.encoder import GridPositions
-from pipeline.models.vatt.module import VATTModule
 from pipeline.models.vatt.network import VATT
 from tests.every_model import SHORT, Bench, ShortRun, learned, our_losses
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
@@ -109,11 +109,11 @@ def plain_mil_nce(videos, candidates):
 @torch.no_grad()
 def test_states_and_losses_equal_the_model_written_out(narrated, variant):
     bench = Bench.new("vatt", narrated, {"model.variant": variant})
-    network, builder = bench.saved.build().train(), bench.builder()
+    network, collator = bench.saved.build().train(), bench.collator()
     torch.manual_seed(0)
     for parameter in network.parameters():  # So that no bias is zero and no scale is one.
         parameter.add_(torch.randn_like(parameter) * 0.1)
-    samples = bench.groups(builder, 6)[0]
+    samples = bench.groups(collator, 6)[0]
     videos, sounds, texts = [], [], []
     for sample in samples:
         pixels = torch.from_numpy(sample.video.values).flatten(1) / 127.5 - 1
@@ -128,7 +128,7 @@ def test_states_and_losses_equal_the_model_written_out(narrated, variant):
         texts.append([network.text_head(state) for state in states])
     assert [len(own) for own in sounds] == [0, 1, 1, 1, 1, 1] and {len(own) for own in texts} == {0, 1, 2}
 
-    batch, videos, head = builder.collate([samples]), torch.stack(videos), plain_head(network)
+    batch, videos, head = collator.collate([samples]), torch.stack(videos), plain_head(network)
     torch.testing.assert_close(network(batch, BOTH).remembered["videos"], videos, rtol=1e-4, atol=1e-4)
     expected = {"audio_nce": plain_mil_nce(head[:5](videos), sounds), "mil_nce": plain_mil_nce(head(videos), texts)}
     torch.testing.assert_close(our_losses(network, BOTH, batch), expected, rtol=1e-4, atol=1e-4)
@@ -155,7 +155,7 @@ def test_position_tables_are_interpolated_for_other_sizes(grid):
 
 def test_a_clip_is_cut_at_its_captions_time_and_kept_tokens_keep_their_places(tmp_path):
     bench = Bench.new("vatt", write_ramps(tmp_path / "ramps"))
-    first, second = bench.groups(bench.builder(audio_noise=0), 2)[0]
+    first, second = bench.groups(bench.collator(audio_noise=0), 2)[0]
     for patches in (first.video, first.audio):
         assert len(patches.values) == len(set(patches.places)) == 16 and math.prod(patches.grid) == 32
     assert not np.array_equal(first.video.places, second.video.places)
@@ -164,23 +164,23 @@ def test_a_clip_is_cut_at_its_captions_time_and_kept_tokens_keep_their_places(tm
     times = 2 + (first.audio.places + 0.5) / 32
     # The codec dents a few patches. A shift of one patch would put all of them 0.006 out.
     assert np.median(abs(first.audio.values.std(1) * 2**0.5 - times / 5)) < 0.002
-    noisy = bench.groups(bench.builder(audio_noise=0.01), 2)[0][0]
+    noisy = bench.groups(bench.collator(audio_noise=0.01), 2)[0][0]
     assert (noisy.audio.values - first.audio.values).std() == pytest.approx(0.01, rel=0.1)
 
 
 def test_dropped_patches_are_never_projected(bench):
-    network, builder, rows = bench.saved.build(), bench.builder(drop_token_rate=0.75), []
+    network, collator, rows = bench.saved.build(), bench.collator(drop_token_rate=0.75), []
     for encoder in (network.video_encoder, network.audio_encoder):
         encoder.embedding.projection.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    network(builder.collate(bench.groups(builder, 4)[:1]), BOTH)
+    network(collator.collate(bench.groups(collator, 4)[:1]), BOTH)
     assert rows == [4 * 8, 3 * 8]  # The first video is silent.
 
 
 def test_crops_vary_only_if_the_recipe_asks(narrated):
     def distinct_views(random_crop):
         bench = Bench.new("vatt", narrated, {"video.random_crop": random_crop})
-        builder, still = bench.builder(drop_token_rate=0, smallest_crop=0.5), bench.shards[1]
-        return len({builder.sample(still, np.random.default_rng(seed)).video.values.tobytes() for seed in range(4)})
+        collator, still = bench.collator(drop_token_rate=0, smallest_crop=0.5), bench.shards[1]
+        return len({collator.sample(still, np.random.default_rng(seed)).video.values.tobytes() for seed in range(4)})
 
     assert (distinct_views(False), distinct_views(True)) == (1, 4)
 
@@ -211,8 +211,8 @@ def test_each_clip_gets_its_own_colours_and_grey_stays_grey():
 
 def test_a_batch_with_neither_sound_nor_words_calls_every_encoder_and_gives_zero(tmp_path):
     bench = Bench.new("vatt", write_ramps(tmp_path / "bare", sound=False, captions=()))
-    network, builder = bench.saved.build().train(), bench.builder()
-    losses = our_losses(network, BOTH, builder.collate(bench.groups(builder, 2)))
+    network, collator = bench.saved.build().train(), bench.collator()
+    losses = our_losses(network, BOTH, collator.collate(bench.groups(collator, 2)))
     sum(losses.values()).backward()
     assert list(losses.values()) == [0, 0]
     assert all(parameter.grad is not None and not parameter.grad.any() for parameter in network.parameters())
@@ -221,15 +221,15 @@ def test_a_batch_with_neither_sound_nor_words_calls_every_encoder_and_gives_zero
 @torch.no_grad()
 def test_retrieval_embeds_as_training_does_and_averages_a_spans_clips(tmp_path):
     bench = Bench.new("vatt", write_ramps(tmp_path / "ramps"), {"video.random_crop": False})
-    network, builder = bench.saved.build(), bench.builder(drop_token_rate=0)
-    videos, texts, _ = network(builder.collate(bench.groups(builder, 2)), BOTH).embeddings["mil_nce"]
+    network, collator = bench.saved.build(), bench.collator(drop_token_rate=0)
+    videos, texts, _ = network(collator.collate(bench.groups(collator, 2)), BOTH).embeddings["mil_nce"]
     rows = torch.from_numpy(bench.reader.read(bench.shards[0], [(0, 4)], None)[0])
-    each = network.embed_video(rows, Pattern.full(Packing.of([1] * 4)))
+    each = network.embed_video(rows, AttentionMask.full(Packing.of([1] * 4)))
     torch.testing.assert_close(each[2], F.normalize(plain_head(network).eval()(videos))[0])
-    spans = network.embed_video(rows, Pattern.full(Packing.of([1, 3])))
+    spans = network.embed_video(rows, AttentionMask.full(Packing.of([1, 3])))
     torch.testing.assert_close(spans, F.normalize(torch.stack([each[0], each[1:].mean(0)])))
     ids, tokens = pack([bench.saved.tokenizer.sentence(text, 18) for text in ("late", "")])
-    torch.testing.assert_close(network.embed_text(ids, Pattern.full(tokens)), texts[0])
+    torch.testing.assert_close(network.embed_text(ids, AttentionMask.full(tokens)), texts[0])
 
 
 def gradients(run):
@@ -339,7 +339,7 @@ def test_a_bad_word2vec_file_is_refused(bench, tmp_path, content, message):
 def test_silent_shards_warn_and_are_refused_only_if_nothing_can_learn(tmp_path, caplog, narrated):
     silent = write_ramps(tmp_path / "silent", sound=False)
     with caplog.at_level(logging.WARNING):
-        VATTModule.check_shards(pipeline.load_recipe("vatt/tiny"), ShardSet(narrated))
+        VATTArchitecture.check_shards(pipeline.load_recipe("vatt/tiny"), ShardSet(narrated))
         assert not caplog.text
         ShortRun("vatt", silent, tmp_path / "warned", ONE_STEP)()
     (row,) = curve(tmp_path / "warned")
@@ -348,7 +348,7 @@ def test_silent_shards_warn_and_are_refused_only_if_nothing_can_learn(tmp_path, 
         ShortRun("vatt", silent, tmp_path / "refused", {"stages.all.objectives.mil_nce": 0})()
     bare = ShardSet(write_ramps(tmp_path / "bare", sound=False, captions=()))
     with pytest.raises(UserError, match="has no sound or captions"):
-        VATTModule.check_shards(pipeline.load_recipe("vatt/tiny"), bare)
+        VATTArchitecture.check_shards(pipeline.load_recipe("vatt/tiny"), bare)
 
 
 def test_shards_of_features_alone_are_refused(features, tmp_path):
@@ -410,8 +410,8 @@ def test_held_out_videos_find_their_sound(demo_folder):
     """A tone's pitch tells the shape's colour, of which there are 8, so many clips sound alike."""
     with torch.enable_grad():
         _, held_out, _ = learned("vatt", demo_folder)
-    network, builder = held_out.saved.build(), held_out.builder(drop_token_rate=0)
-    videos, sounds, _ = network(builder.collate(held_out.groups(builder, 100)), BOTH).embeddings["audio_nce"]
+    network, collator = held_out.saved.build(), held_out.collator(drop_token_rate=0)
+    videos, sounds, _ = network(collator.collate(held_out.groups(collator, 100)), BOTH).embeddings["audio_nce"]
     chosen = (network._in_space_of("audio_nce", videos) @ sounds[:, 0].T).argmax(1)
     colours = np.array([stored.record.captions[0].text.split()[1] for stored in held_out.shards])
     accuracy, commonest = (colours[chosen] == colours).mean(), np.unique(colours, return_counts=True)[1].max() / 100

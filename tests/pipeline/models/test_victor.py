@@ -10,15 +10,15 @@ import torch.nn.functional as F
 
 import pipeline
 from datamodules import Caption, Record
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, write_shard
-from pipeline.models.victor.module import VICTORModule
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
+from pipeline.models.victor.architecture import VICTORArchitecture
 from pipeline.models.victor.network import VICTOR
 from pipeline.objectives.queues import Queue
 from tests.every_model import Bench, ShortRun, learned, outputs_of
 from tests.support import curve, saved_tensors
 
-OBJECTIVES = VICTORModule.objectives
+OBJECTIVES = VICTORArchitecture.objectives
 MORE = {"frame_mask_rate": 0.4, "word_mask_rate": 0.4}
 
 
@@ -33,9 +33,9 @@ def nce(query, positive, negatives, temperature=0.1):
 
 
 def test_each_loss_is_its_formula(bench):
-    network, builder = bench.saved.build(), bench.builder(**MORE)
-    samples = bench.groups(builder, 6)[0]
-    batch, memory, encoder = builder.collate([samples]), network.memory, network.encoder
+    network, collator = bench.saved.build(), bench.collator(**MORE)
+    samples = bench.groups(collator, 6)[0]
+    batch, memory, encoder = collator.collate([samples]), network.memory, network.encoder
     for parameter in memory.encoder.parameters():
         parameter += 0.02 * torch.randn_like(parameter)
     owners = torch.cat([batch.video_numbers[:3], torch.tensor([5, 6])])
@@ -44,7 +44,7 @@ def test_each_loss_is_its_formula(bench):
     losses, expected = network(batch, OBJECTIVES).by_group, {name: [] for name in OBJECTIVES}
 
     for sample in samples:
-        one, clean = builder.collate([[sample]]), torch.from_numpy(sample.video).float()
+        one, clean = collator.collate([[sample]]), torch.from_numpy(sample.video).float()
         states, keys = encoder(one.corrupted, clean[sample.frame_order]), memory.encoder(one.clean, clean)
         words, frames = states.split([len(sample.ids), len(clean)])
         key_words, key_frames = keys.split([len(sample.ids), len(clean)])
@@ -70,7 +70,7 @@ def test_each_loss_is_its_formula(bench):
             expected["mlm"].append(-network.word_head(words[i]).log_softmax(0)[sample.word_labels[i]])
         if sample.segment_order is not None:
             expected["som"].append(-network.sentence_order_head(words[0]).log_softmax(0)[sample.segment_order])
-        decoded = network.text_decoder(one.decoder_ids, one.decoder_pattern, states, one.decoder_to_memory)
+        decoded = network.text_decoder(one.decoder_ids, one.decoder_mask, states, one.decoder_to_memory)
         expected["lr"] += [
             -row.log_softmax(0)[word]
             for row, word in zip(network.text_decoder.head(decoded), sample.ids[1:], strict=True)
@@ -79,7 +79,7 @@ def test_each_loss_is_its_formula(bench):
 
 
 def test_labels_move_with_shuffled_words_and_no_frame_is_both_masked_and_shuffled(bench):
-    samples = bench.groups(bench.builder(**MORE, sentence_shuffle_rate=1), 60)[0]
+    samples = bench.groups(bench.collator(**MORE, sentence_shuffle_rate=1), 60)[0]
     assert any(not np.array_equal(s.ids, s.word_labels) for s in samples)
     for s in samples:
         assert np.array_equal(s.corrupted_ids[~s.selected_words], s.word_labels[~s.selected_words])
@@ -87,8 +87,8 @@ def test_labels_move_with_shuffled_words_and_no_frame_is_both_masked_and_shuffle
 
 
 def test_masked_shuffled_and_future_tokens_cannot_leak(bench):
-    network, builder = bench.saved.build(), bench.builder(**MORE)
-    batch = builder.collate(bench.groups(builder, 6)[:1])
+    network, collator = bench.saved.build(), bench.collator(**MORE)
+    batch = collator.collate(bench.groups(collator, 6)[:1])
 
     def encoded(batch):
         return outputs_of(network.encoder, lambda: network(batch, OBJECTIVES))[0]
@@ -103,7 +103,7 @@ def test_masked_shuffled_and_future_tokens_cannot_leak(bench):
         encoded(batch), encoded(replace(batch, video=batch.video[batch.frame_order], frame_order=in_order))
     )
 
-    early = batch.decoder_pattern.queries.position < 2
+    early = batch.decoder_mask.queries.position < 2
     changed = replace(batch, decoder_ids=torch.where(early, batch.decoder_ids, 1))
     first, second = (outputs_of(network.text_decoder, lambda b=b: network(b, ["lr"]))[0] for b in (batch, changed))
     assert torch.equal(first[early], second[early]) and not torch.equal(first, second)
@@ -121,7 +121,10 @@ def test_a_queue_keeps_the_newest_keys():
 
 def test_the_key_network_follows_by_momentum_and_every_pass_feeds_the_queues(features, tmp_path):
     ShortRun(
-        "victor", features, tmp_path, {"trainer.steps": 2, "checkpoint.every": 1, "stages.all.groups_per_pass": 1}
+        "victor",
+        features,
+        tmp_path,
+        {"trainer.steps": 2, "checkpoint.every": 1, "stages.all.groups_per_micro_batch": 1},
     )()
     first, second = saved_tensors(tmp_path, 1), saved_tensors(tmp_path, 2)
     keys = [key for key in second if key.startswith("weights/memory.encoder.")]
@@ -162,8 +165,8 @@ def test_the_paper_recipe_takes_a_real_step_on_chinese_text(tmp_path):
 def test_the_tiny_recipe_learns_both_orders(demo_folder):
     with torch.enable_grad():
         _, held_out, _ = learned("victor", demo_folder)
-    network, builder = held_out.saved.build(), held_out.builder(sentence_shuffle_rate=1)
-    batch = builder.collate([held_out.groups(builder, 100, seed)[0] for seed in range(3)])
+    network, collator = held_out.saved.build(), held_out.collator(sentence_shuffle_rate=1)
+    batch = collator.collate([held_out.groups(collator, 100, seed)[0] for seed in range(3)])
 
     def right(head, targets):
         return outputs_of(head, lambda: network(batch, ["som", "fom"]))[0].argmax(1) == targets.labels

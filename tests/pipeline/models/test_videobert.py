@@ -7,13 +7,13 @@ import torch
 
 import pipeline
 from datamodules import UserError
-from datamodules.shards.manifest import Extractor
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import Packing
+from datamodules.shards.format.manifest import Extractor
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
+from pipeline.models.common.sampling import sample_features
 from pipeline.models.videobert.batch import OWN_FRAME
 from pipeline.models.videobert.network import VideoBERT
 from pipeline.models.videobert.tree import WordTree
-from pipeline.sampling import sample_features
 from tests.every_model import Bench, learned, outputs_of
 from tests.support import cli, curve, write_feature_shards
 
@@ -31,12 +31,12 @@ def bert(network, lead, rest):
     ids, encoder = torch.tensor([*lead, *rest]), network.text_encoder
     types = (torch.arange(len(ids)) >= len(lead)).long()
     embedded = encoder.placement(encoder.words(ids), torch.arange(len(ids)), types)
-    return encoder.encoder(embedded, Pattern.full(Packing.of([len(ids)])))
+    return encoder.encoder(embedded, AttentionMask.full(Packing.of([len(ids)])))
 
 
 def test_each_regimes_loss_is_its_formula(bench):
-    network, builder = bench.saved.build(), bench.builder(**MORE, same_video_rate=1, merge_rate=0)
-    (samples,) = bench.groups(builder, 60)
+    network, collator = bench.saved.build(), bench.collator(**MORE, same_video_rate=1, merge_rate=0)
+    (samples,) = bench.groups(collator, 60)
     samples = [s for s in samples if s.mismatch is None or s.other_time is not None]
     expected = {name: [] for name in OBJECTIVES}
     assert any((s.visual_ids < OWN_FRAME).any() for s in samples) and any(s.mismatch for s in samples)
@@ -53,12 +53,12 @@ def test_each_regimes_loss_is_its_formula(bench):
         text = s.masked_ids if s.mismatch is None else s.other_time
         both = bert(network, [*text[:-1], network.separator], [*visual, sep])
         expected["match"].append(-network.match_head(both[0]).log_softmax(0)[int(s.mismatch is None)])
-    losses = network(builder.collate([samples]), OBJECTIVES).by_group
+    losses = network(collator.collate([samples]), OBJECTIVES).by_group
     torch.testing.assert_close(losses, {name: torch.stack(terms).mean()[None] for name, terms in expected.items()})
 
 
 def test_retrieval_reads_the_same_sequence_as_training(bench):
-    network, samples = bench.saved.build(), bench.groups(bench.builder(), 3)[0]
+    network, samples = bench.saved.build(), bench.groups(bench.collator(), 3)[0]
     scores = network.score_pairs([s.ids for s in samples], [s.video for s in samples])
     for row, text in enumerate(samples):
         for column, clip in enumerate(samples):
@@ -68,9 +68,9 @@ def test_retrieval_reads_the_same_sequence_as_training(bench):
 
 
 def test_a_masked_frame_cannot_leak_into_its_prediction(bench):
-    network, builder = bench.saved.build(), bench.builder(**MORE)
-    (samples,) = bench.groups(builder, 12)[:1]
-    batch, replaced = builder.collate([samples]), np.concatenate([s.visual_ids != OWN_FRAME for s in samples])
+    network, collator = bench.saved.build(), bench.collator(**MORE)
+    (samples,) = bench.groups(collator, 12)[:1]
+    batch, replaced = collator.collate([samples]), np.concatenate([s.visual_ids != OWN_FRAME for s in samples])
 
     def predictions(negated):
         changed = replace(batch, video=torch.where(torch.tensor(negated)[:, None], -batch.video, batch.video))
@@ -137,8 +137,8 @@ def test_the_paper_recipe_takes_a_real_step(tmp_path):
 @pytest.mark.acceptance
 def test_the_tiny_recipe_learns_to_match(demo_folder):
     _, held_out, _ = learned("videobert", demo_folder)
-    network, builder = held_out.saved.build(), held_out.builder()
-    batch = builder.collate([held_out.groups(builder, 100, seed)[0] for seed in range(3)])
+    network, collator = held_out.saved.build(), held_out.collator()
+    batch = collator.collate([held_out.groups(collator, 100, seed)[0] for seed in range(3)])
     logits = outputs_of(network.match_head, lambda: network(batch, ["match"]))[0]
     accuracy = (logits.argmax(1) == batch.matches.labels).float().mean()
     print(f"matching {accuracy:.2f}")

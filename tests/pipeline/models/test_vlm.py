@@ -16,16 +16,16 @@ from safetensors.torch import load_file
 
 import pipeline
 from datamodules import Caption, Record, UserError
-from pipeline.layers.attention import Pattern
-from pipeline.layers.packing import pack
-from pipeline.models.pairs import Pairs
-from pipeline.models.transfer import Seen
-from pipeline.models.vlm.batch import Pair, VLMBuilder, collate, grow_clip
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import pack
+from pipeline.models.common.downstream import Seen
+from pipeline.models.common.pairs import Pairs
+from pipeline.models.vlm.batch import Pair, VLMCollator, collate, grow_clip
 from pipeline.models.vlm.config import VLMConfig, VLMData
+from pipeline.models.vlm.downstream import VLMDownstream
 from pipeline.models.vlm.network import VLM
-from pipeline.models.vlm.transfer import VLMTransfer
 from pipeline.objectives.matching import diagonal_cross_entropy
-from pipeline.tasks.writers import CausalWriter
+from pipeline.tasks.language.writers import CausalWriter
 from pipeline.tokenizer import TextTokenizer
 from tests.every_model import SHORT, Bench, watch
 from tests.support import WORDS, curve
@@ -56,10 +56,10 @@ def network():
     return network
 
 
-def drawn_pairs(count, seed=0, **data):
-    rng, builder = np.random.default_rng(seed), VLMBuilder(VLMData(**data), TOKENIZER, None, ("mtm",))
+def sampled_pairs(count, seed=0, **data):
+    rng, collator = np.random.default_rng(seed), VLMCollator(VLMData(**data), TOKENIZER, None, ("mtm",))
     texts = [TOKENIZER.sentence(" ".join(rng.choice(WORDS, rng.integers(3, 9))), 16) for _ in range(count)]
-    return [builder.corrupt(ids, rng.normal(size=(rng.integers(3, 8), 6)).astype(np.float32), rng) for ids in texts]
+    return [collator.corrupt(ids, rng.normal(size=(rng.integers(3, 8), 6)).astype(np.float32), rng) for ids in texts]
 
 
 class Reference:
@@ -106,7 +106,10 @@ def test_isolated_attention_matches_the_authors_code(folder, imported):
     reference, network = Reference(folder), imported.build()
     case, states = reference.case, watch(network.bert.encoder)
     (ids, text), (video, frames) = pack(reference.sentences("in.ids")), pack(reference.videos)
-    texts, videos = network.embed_text(ids, Pattern.full(text)), network.embed_video(video, Pattern.full(frames))
+    texts, videos = (
+        network.embed_text(ids, AttentionMask.full(text)),
+        network.embed_video(video, AttentionMask.full(frames)),
+    )
     assert_matches(states[0][text.position > 0], reference.states("out.isolated_states", "text"))
     assert_matches(states[1], reference.states("out.isolated_states", "frames sep"))
     assert_matches(texts, case["out.text_pooled"])
@@ -116,8 +119,8 @@ def test_isolated_attention_matches_the_authors_code(folder, imported):
 
 
 def causal_logits(network, captions, videos):
-    writer = CausalWriter(VLMTransfer(network.config, None, None))
-    inputs = writer.transfer.pairs([caption[:1] for caption in captions], [Seen(video, None) for video in videos])
+    writer = CausalWriter(VLMDownstream(network.config, None, None))
+    inputs = writer.downstream.pairs([caption[:1] for caption in captions], [Seen(video, None) for video in videos])
     return writer.logits(network, writer.states(network, inputs, writer.lay_out(inputs, captions)))
 
 
@@ -164,7 +167,7 @@ def test_a_file_cut_short_or_with_too_few_positions_is_refused(folder, tmp_path)
 
 
 def test_mtm_equals_its_formula_in_each_group(network):
-    pairs, heads = drawn_pairs(8, frame_mask_rate=0.4), watch(network.token_head)
+    pairs, heads = sampled_pairs(8, frame_mask_rate=0.4), watch(network.token_head)
     losses = network(collate(pairs, 2), ("mtm",)).by_group["mtm"]
     for loss, group in zip(losses, (pairs[:4], pairs[4:]), strict=True):
         network(collate(group, 1), ("mtm",))
@@ -180,7 +183,7 @@ def test_mtm_equals_its_formula_in_each_group(network):
 
 
 def test_mmm_hides_one_whole_side_of_half_the_clips():
-    pairs = drawn_pairs(1000)
+    pairs = sampled_pairs(1000)
     no_text = [pair.selected_words[1:-1].all() and not pair.selected_frames.any() for pair in pairs]
     no_video = [pair.selected_frames.all() and not pair.selected_words.any() for pair in pairs]
     rest = [pair for pair, *sides in zip(pairs, no_text, no_video, strict=True) if not any(sides)]
@@ -190,7 +193,7 @@ def test_mmm_hides_one_whole_side_of_half_the_clips():
 
 
 def test_masked_words_and_frames_cannot_leak(network):
-    pairs, states = drawn_pairs(8), watch(network.bert.encoder)
+    pairs, states = sampled_pairs(8), watch(network.bert.encoder)
     others = [replace(p, ids=p.ids + p.selected_words, video=p.video + p.selected_frames[:, None]) for p in pairs]
     visible = [replace(pair, video=pair.video + ~pair.selected_frames[:, None]) for pair in pairs]
     losses = [network(collate(some, 1), ("mtm",)).by_group["mtm"] for some in (pairs, others, visible)]
@@ -198,7 +201,7 @@ def test_masked_words_and_frames_cannot_leak(network):
 
 
 def test_a_caption_token_sees_the_clip_and_no_later_token(network):
-    (pair,) = drawn_pairs(1)
+    (pair,) = sampled_pairs(1)
     caption = pair.ids[:-1]
     changed = np.where(np.arange(len(caption)) >= 2, caption + 1, caption)
     logits = causal_logits(network, [caption, changed, caption], [pair.video, pair.video, pair.video + 1])
@@ -208,7 +211,7 @@ def test_a_caption_token_sees_the_clip_and_no_later_token(network):
 
 
 def test_added_objectives_get_the_sequence_that_mtm_trains_on(network):
-    pairs, states = drawn_pairs(4), watch(network.bert.encoder)
+    pairs, states = sampled_pairs(4), watch(network.bert.encoder)
     network(batch := collate(pairs, 1), ("mtm",))
     words, frames, _ = batch.joint.split(states[0])
     plain = Pairs.of([p.masked_ids for p in pairs], batch.frames.lengths.tolist(), hidden=batch.frame_selected.numpy())
@@ -232,8 +235,8 @@ def test_narration_grows_both_ways_to_its_target_and_other_captions_do_not():
 def test_a_new_model_on_stored_features_closes_its_frames_with_the_tokenisers_separator(features):
     bench = Bench.new("vlm", features, {"data.clips_per_video": 3})
     assert bench.saved.spec.model.separator_id == bench.saved.tokenizer.sep_id and not bench.saved.spec.has_backbone
-    builder = bench.builder(("mtm",))
-    batch = builder.collate(bench.groups(builder, 4)[:2])
+    collator = bench.collator(("mtm",))
+    batch = collator.collate(bench.groups(collator, 4)[:2])
     assert batch.text.sequences == 24 and (bench.saved.build()(batch, ("mtm",)).by_group["mtm"] > 0).all()
 
 

@@ -39,12 +39,12 @@ def test_draws_are_used_as_a_generators_are(pairs):
 )
 def test_a_samples_pairs_are_those_of_its_batch_and_a_change_to_one_counts(features, model, data, objectives):
     bench = Bench.new(model, features)
-    builder = bench.builder(objectives, **data)
-    groups = bench.groups(builder, 4)[:3]
-    at_once = builder.collate(groups)
-    one_by_one = builder.collate([[list(sample) for sample in group] for group in groups])
+    collator = bench.collator(objectives, **data)
+    groups = bench.groups(collator, 4)[:3]
+    at_once = collator.collate(groups)
+    one_by_one = collator.collate([[list(sample) for sample in group] for group in groups])
     for (path, ours), (_, theirs) in zip(leaves(at_once, {}), leaves(one_by_one, {}), strict=True):
         assert np.array_equal(ours, theirs) and getattr(ours, "dtype", None) == getattr(theirs, "dtype", None), path
     (first := groups[0][0][0].video)[:] = 7
-    changed = builder.collate(groups).video
+    changed = collator.collate(groups).video
     assert (changed[: len(first)] == 7).all() and torch.equal(changed[len(first) :], at_once.video[len(first) :])

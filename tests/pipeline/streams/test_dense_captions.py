@@ -6,7 +6,7 @@ import torch
 
 import pipeline
 from datamodules import Caption, ShardSet, UserError, check
-from datamodules.clip_readers import FrameReader, RowGrid
+from datamodules.batches.clip_readers import FrameReader, RowGrid
 from pipeline.streams.texts import open_texts
 from tests.support import cli
 
@@ -28,10 +28,12 @@ def test_captions_from_a_file_join_by_video_and_what_does_not_fit_is_named(video
     assert reader.read(shards[12], (0, 3)) == [Caption("a wall", 1, 2)] and reader.read(shards[0], (0, 3)) == []
 
 
-def test_absolute_paths_are_read_given_the_videos_folder(drawn, videos, tmp_path):
-    (tmp_path / "dense.jsonl").write_text(json.dumps({"video": str(drawn.parent / "clip0003.mp4"), "caption": "a dot"}))
+def test_absolute_paths_are_read_given_the_videos_folder(synthetic, videos, tmp_path):
+    (tmp_path / "dense.jsonl").write_text(
+        json.dumps({"video": str(synthetic.parent / "clip0003.mp4"), "caption": "a dot"})
+    )
     pipeline.extract(
-        videos, "caption_file", tmp_path / "out", annotations=tmp_path / "dense.jsonl", videos=drawn.parent
+        videos, "caption_file", tmp_path / "out", annotations=tmp_path / "dense.jsonl", videos=synthetic.parent
     )
     assert ShardSet(tmp_path / "out")[3].texts("caption_file") == [Caption("a dot", 0, 3)]
 

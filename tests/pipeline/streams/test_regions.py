@@ -7,19 +7,19 @@ import pytest
 
 import pipeline
 from datamodules import BadSample, Caption, Record, ShardSet, UserError, check
-from datamodules.shards.manifest import Extractor, Manifest
-from datamodules.shards.writer import encode_features, write_shard
+from datamodules.shards.format.manifest import Extractor, Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
 from launch.arguments import build_parser
-from launch.demo_clips import shuffled_scenes
+from launch.subcommands.demo_clips import shuffled_scenes
 from pipeline.streams.colour_regions import find_colour_regions
 from pipeline.streams.regions import open_regions
 from pipeline.streams.texts import open_texts
 from tests.support import cli
 
-DRAWN = Extractor("drawn", "none", 2, kind="regions", classes=3, class_names=("background", "dog", "apple"))
+DRAWN = Extractor("synthetic", "none", 2, kind="regions", classes=3, class_names=("background", "dog", "apple"))
 
 
-def drawn_regions():
+def sampled_regions():
     """Four rows of three slots, of which row 1 fills one. A feature is its row and slot."""
     table = np.zeros((4, 3, 10))
     table[..., :2] = np.stack(np.indices((4, 3)), -1)
@@ -37,12 +37,12 @@ def write_stream(folder, extension, content, extractor=DRAWN):
     entry = write_shard(
         folder / "shard-000000.tar", [(Record("v", (Caption("a"),), duration=4.2), {extension: content})]
     )
-    Manifest([entry], streams={"drawn": extractor}).write(folder)
+    Manifest([entry], streams={"synthetic": extractor}).write(folder)
     return ShardSet(folder)
 
 
 def test_rows_of_the_span_take_turns_to_give_their_best_regions(tmp_path):
-    shards = write_stream(tmp_path / "shards", "drawn.npy", encode_features(drawn_regions()))
+    shards = write_stream(tmp_path / "shards", "synthetic.npy", encode_features(sampled_regions()))
     reader = pickle.loads(pickle.dumps(open_regions(shards, "auto")))
     assert reader.extractor == DRAWN
     assert reader.read(shards[0], (0, 2.5), 5).features.tolist() == [[0, 0], [1, 0], [2, 0], [0, 1], [2, 1]]
@@ -53,14 +53,14 @@ def test_rows_of_the_span_take_turns_to_give_their_best_regions(tmp_path):
 
 
 def test_dense_captions_are_worded_from_stored_detections_without_video(tmp_path):
-    write_stream(tmp_path / "regions", "drawn.npy", encode_features(drawn_regions()))
+    write_stream(tmp_path / "regions", "synthetic.npy", encode_features(sampled_regions()))
     pipeline.extract(tmp_path / "regions", "detections", tmp_path / "out")
     shards = ShardSet(tmp_path / "out")
     reader = open_texts(shards, "dense_captions", "auto")
     dog, apple = "a dog on the left", "a small apple at the bottom right"
     assert reader.read(shards[0], (1, 2)) == reader.read(shards[0], (1.5, 1.5)) == [Caption(dog, 1, 2)]
     assert reader.read(shards[0], (4.1, 4.2)) == [Caption(dog, 3, 4.2), Caption(apple, 3, 4.2)]
-    pipeline.extract(tmp_path / "out", "detections", tmp_path / "fewer", from_stream="drawn", regions=1)
+    pipeline.extract(tmp_path / "out", "detections", tmp_path / "fewer", from_stream="synthetic", regions=1)
     assert {text.text for text in ShardSet(tmp_path / "fewer")[0].texts("detections")} == {dog}
 
 
@@ -75,17 +75,17 @@ def test_dense_captions_are_worded_from_stored_detections_without_video(tmp_path
     ],
 )
 def test_check_names_damaged_regions(tmp_path, where, value, reason):
-    table = drawn_regions()
+    table = sampled_regions()
     table[where] = value
-    write_stream(tmp_path / "shards", "drawn.npy", encode_features(table))
+    write_stream(tmp_path / "shards", "synthetic.npy", encode_features(table))
     assert reason in check(tmp_path / "shards", workers=0).bad[0].reason
 
 
 def test_regions_of_another_shape_are_a_bad_sample(tmp_path):
-    for number, table in enumerate((drawn_regions()[..., 1:], drawn_regions()[0], np.zeros((4, 3, 10)))):
-        shards = write_stream(tmp_path / str(number), "drawn.npy", encode_features(table))
-        with pytest.raises(BadSample, match="its drawn"):
-            open_regions(shards, "drawn").read(shards[0], (0, 1), 2)
+    for number, table in enumerate((sampled_regions()[..., 1:], sampled_regions()[0], np.zeros((4, 3, 10)))):
+        shards = write_stream(tmp_path / str(number), "synthetic.npy", encode_features(table))
+        with pytest.raises(BadSample, match="its synthetic"):
+            open_regions(shards, "synthetic").read(shards[0], (0, 1), 2)
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_regions_of_another_shape_are_a_bad_sample(tmp_path):
     [b"[{", b'[{"text": 1, "start": 0, "end": 1}]', b'[{"text": "a"}]', b'[{"text": "", "start": 2, "end": 1}]'],
 )
 def test_check_names_damaged_texts(tmp_path, content):
-    write_stream(tmp_path / "shards", "drawn.json", content, Extractor("verbs", "none", 0, kind="actions"))
-    assert "its drawn texts" in check(tmp_path / "shards", workers=0).bad[0].reason
+    write_stream(tmp_path / "shards", "synthetic.json", content, Extractor("verbs", "none", 0, kind="actions"))
+    assert "its synthetic texts" in check(tmp_path / "shards", workers=0).bad[0].reason
 
 
 def test_tiny_regions_and_their_captions_tell_the_ground_and_the_shapes_colour(videos):

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.downstream import export_new, write_coded, write_drawn
+from tests.downstream import export_new, write_coded, write_synthetic
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def _quick_captions(without_java): ...
 
 @pytest.fixture(scope="session")
 def stories(tmp_path_factory):
-    return write_drawn(tmp_path_factory.mktemp("stories"), 5, seed=0)
+    return write_synthetic(tmp_path_factory.mktemp("stories"), 5, seed=0)
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pipeline.layers.execution import Execution
-from pipeline.training.bare_loop import mean_losses
+from pipeline.layers.runtime.execution import Execution
+from pipeline.training.performance.bare_loop import mean_losses
 from tests.downstream import FineTune, export_new
 from tests.every_model import MODELS
 from tests.pipeline.tasks.test_every_pair import set_up
@@ -28,7 +28,7 @@ def test_the_count_is_close_to_that_of_all_matrix_products(model, stories, tmp_p
 def test_fine_tuning_logs_mfu_and_leaves_out_the_round_that_caches_negatives(stories, untrained, tmp_path):
     rows = []
     for groups in (3, 1):
-        settings = {"stages.all.groups_per_pass": groups}
+        settings = {"stages.all.groups_per_micro_batch": groups}
         run = FineTune("retrieval", untrained("univl", stories), stories, tmp_path / str(groups), settings)()
         rows.append(lines(run / "metrics.jsonl")[0])
     assert all(0 < row["mfu"] < 1 for row in rows) and rows[0]["flops_per_record"] == rows[1]["flops_per_record"]

@@ -11,12 +11,12 @@ import torch
 
 import pipeline
 from datamodules import Caption, Record, ShardSet, UserError
-from datamodules.clips import without_captions
-from datamodules.record import Label, Question, Segment
-from pipeline.exporting import write_export
-from pipeline.tasks import captioning
+from datamodules.batches.clips import without_captions
+from datamodules.core.record import Label, Question, Segment
+from pipeline.hub.exporting import write_export
+from pipeline.models.common.video_input import open_reader
+from pipeline.tasks.language import captioning
 from pipeline.tasks.tuning import task_on
-from pipeline.video_input import open_reader
 from tests.downstream import CORE_TASKS, FineTune, score, write_coded
 from tests.ranks import launch
 from tests.support import cli, lines, wandb_history, write_feature_shards

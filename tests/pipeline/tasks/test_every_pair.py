@@ -8,14 +8,14 @@ import torch
 
 import pipeline
 from datamodules import ShardSet
+from pipeline.jobs.stage import trainable_network
 from pipeline.layers.joining import all_pairs
-from pipeline.tasks.base import TaskBuilder
-from pipeline.tasks.beam_search import BeamSearch
-from pipeline.tasks.matching import Matcher
-from pipeline.tasks.writers import Decoding, writer_for
-from pipeline.training.stage import trainable_network
+from pipeline.models.common.video_input import open_reader
+from pipeline.tasks.common.base import TaskCollator
+from pipeline.tasks.common.matching import Matcher
+from pipeline.tasks.language.beam_search import BeamSearch
+from pipeline.tasks.language.writers import Decoding, writer_for
 from pipeline.training.starting import initialised_model, recipe_for
-from pipeline.video_input import open_reader
 from tests.downstream import CORE_TASKS, KINDS, QUIET, FineTune, score
 from tests.every_model import MODELS
 from tests.support import curve
@@ -42,8 +42,8 @@ def set_up(model, task, stories, untrained, overrides=None):
     recipe = recipe_for(f"finetune/{task}", QUIET | kinds | {"model.dropout": 0} | (overrides or {}), init, None)
     saved = initialised_model(pipeline.load(init), recipe, shards)
     network = trainable_network(saved, recipe, "finetune")
-    builder = TaskBuilder(network.task, network.task.viewer(open_reader(saved.spec, shards)))
-    return network, [builder.sample(stored, np.random.default_rng(n)) for n, stored in enumerate(shards)]
+    collator = TaskCollator(network.task, network.task.viewer(open_reader(saved.spec, shards)))
+    return network, [collator.sample(stored, np.random.default_rng(n)) for n, stored in enumerate(shards)]
 
 
 @pytest.mark.parametrize("task", [*CORE_TASKS, "retrieval_pairs"])
@@ -74,9 +74,9 @@ def test_a_groups_loss_ignores_its_company_and_every_part_that_it_uses_is_traine
 @torch.no_grad()
 def test_the_score_that_is_fine_tuned_is_the_one_that_ranks(model, stories, untrained):
     network, cases = set_up(model, "retrieval_pairs", stories, untrained)
-    transfer, seen = network.task.transfer, [case.seen[0] for case in cases]
-    texts = [transfer.sentence(case.example.target[0]) for case in cases]
-    listed = Matcher(network.task.spec, transfer).listed(network.eval(), texts, seen, all_pairs(1, len(cases)))
+    downstream, seen = network.task.downstream, [case.seen[0] for case in cases]
+    texts = [downstream.sentence(case.example.target[0]) for case in cases]
+    listed = Matcher(network.task.spec, downstream).listed(network.eval(), texts, seen, all_pairs(1, len(cases)))
     torch.testing.assert_close(
         listed, network.score_pairs(texts, [one.clip for one in seen]).flatten(), atol=1e-5, rtol=1e-4
     )
@@ -99,9 +99,9 @@ def test_cached_beam_search_equals_the_uncached(model, stories, untrained):
         parameter += (
             0.3 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) * (parameter.ndim > 1)
         )
-    transfer, seen, history, beams = network.task.transfer, [case.seen[0] for case in cases], History(), 3
-    writer, repeated = writer_for(transfer), transfer.clips([one for one in seen for _ in range(beams)])
-    cached, logits = writer.start(network, transfer.clips(seen), beams), {"cached": [], "whole": []}
+    downstream, seen, history, beams = network.task.downstream, [case.seen[0] for case in cases], History(), 3
+    writer, repeated = writer_for(downstream), downstream.clips([one for one in seen for _ in range(beams)])
+    cached, logits = writer.start(network, downstream.clips(seen), beams), {"cached": [], "whole": []}
 
     def whole(ids, position):
         history.ids = torch.cat([history.ids, ids[:, None]], 1) if position else ids[:, None]
@@ -113,7 +113,7 @@ def test_cached_beam_search_equals_the_uncached(model, stories, untrained):
             logits[name].append(step(ids, position))
             return logits[name][-1]
 
-        return BeamSearch(transfer.tokenizer, beams, 6, 1.0).run(Decoding(noting, caches), len(seen), network.device)
+        return BeamSearch(downstream.tokenizer, beams, 6, 1.0).run(Decoding(noting, caches), len(seen), network.device)
 
     assert search("cached", *cached) == search("whole", whole, [history])
     torch.testing.assert_close(logits["cached"], logits["whole"], atol=1e-3, rtol=1e-4)

@@ -7,10 +7,10 @@ import pytest
 
 import pipeline
 from datamodules import ShardSet, UserError
-from pipeline.exporting import find_model
-from pipeline.tasks.base import TaskBuilder
+from pipeline.hub.exporting import find_model
+from pipeline.models.common.video_input import open_reader
+from pipeline.tasks.common.base import TaskCollator
 from pipeline.tasks.tuning import task_on
-from pipeline.video_input import open_reader
 from tests.downstream import CORE_TASKS, FineTune, score
 from tests.every_model import MODELS, forget_steps_after
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, launch
@@ -126,8 +126,8 @@ def test_retrieval_can_train_on_short_clips_and_still_scores_whole_ones(features
     seen = {}
     for seconds in (None, 0.5):
         task = task_on(model, "retrieval", shards, {"clip_seconds": seconds}, 0)
-        builder = TaskBuilder(task, task.viewer(open_reader(model.spec, shards)))
-        seen[seconds] = {len(builder.sample(stored, np.random.default_rng(0)).seen[0].video) for stored in shards}
+        collator = TaskCollator(task, task.viewer(open_reader(model.spec, shards)))
+        seen[seconds] = {len(collator.sample(stored, np.random.default_rng(0)).seen[0].video) for stored in shards}
     assert seen[0.5] == {1, 2} and max(seen[None]) > 4
     scores = [pipeline.evaluate("retrieval", unbroken, features, {"clip_seconds": s}, workers=0).scores for s in seen]
     assert scores[0] == scores[1]

@@ -11,14 +11,14 @@ from PIL import Image
 
 import pipeline
 from datamodules import ShardSet, prepare
-from datamodules.shards.manifest import Manifest
-from datamodules.shards.writer import encode_features, write_shard
-from launch.demo_clips import COLOURS, DIRECTIONS, GROUNDS, SAMPLE_RATE, Scene, draw, sound
+from datamodules.shards.format.manifest import Manifest
+from datamodules.shards.format.writer import encode_features, write_shard
+from launch.subcommands.demo_clips import COLOURS, DIRECTIONS, GROUNDS, SAMPLE_RATE, Scene, draw, sound
 from tests.downstream import CODED, FineTune, score, write_coded
 
 
 def steps(count, rate=0.002):
-    sizes = {"global_batch_size": 32, "group_size": 8, "groups_per_pass": 4, "learning_rate": rate}
+    sizes = {"global_batch_size": 32, "group_size": 8, "groups_per_micro_batch": 4, "learning_rate": rate}
     plain = {
         "trainer.steps": count,
         "trainer.log_every": 100,
@@ -33,7 +33,7 @@ def retriever(untrained, coded, tmp_path_factory):
     overrides = steps(150) | {
         "stages.all.objectives.pairs": 1,
         "stages.all.group_size": 4,
-        "stages.all.groups_per_pass": 8,
+        "stages.all.groups_per_micro_batch": 8,
     }
     return FineTune("retrieval", untrained("univl", coded), coded, tmp_path_factory.mktemp("retriever"), overrides)()
 

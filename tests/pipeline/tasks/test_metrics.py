@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocoevalcap.cider.cider import Cider
 
-from pipeline.tasks import ranking
-from pipeline.tasks.beam_search import BeamSearch
-from pipeline.tasks.caption_metrics import best_constant, caption_scores, has_java, tokenised
-from pipeline.tasks.classification import mean_average_precision
-from pipeline.tasks.localisation import assign_in_order
-from pipeline.tasks.moments import temporal_iou
-from pipeline.tasks.ranking import Ranked, Standing, leaders
-from pipeline.tasks.regression import regression_scores
-from pipeline.tasks.writers import Decoding
+from pipeline.tasks.common import ranking
+from pipeline.tasks.common.ranking import Ranked, Standing, leaders
+from pipeline.tasks.labels.classification import mean_average_precision
+from pipeline.tasks.labels.localisation import assign_in_order
+from pipeline.tasks.labels.regression import regression_scores
+from pipeline.tasks.language.beam_search import BeamSearch
+from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, tokenised
+from pipeline.tasks.language.writers import Decoding
+from pipeline.tasks.search.moments import temporal_iou
 from pipeline.tokenizer import TextTokenizer
 from tests.support import lines
 

@@ -20,13 +20,13 @@ TEXTS = ["a red circle moves left", "a blue cross"]
 
 
 @pytest.fixture(scope="module")
-def few(drawn, tmp_path_factory):
+def few(synthetic, tmp_path_factory):
     """A folder of three videos, and shards of their very bytes."""
     folder = tmp_path_factory.mktemp("few")
     (folder / "videos").mkdir()
     for number in range(3):
-        shutil.copy(drawn.parent / f"clip{number:04d}.mp4", folder / "videos")
-    (folder / "table.csv").write_text("".join(drawn.read_text().splitlines(True)[:7]))
+        shutil.copy(synthetic.parent / f"clip{number:04d}.mp4", folder / "videos")
+    (folder / "table.csv").write_text("".join(synthetic.read_text().splitlines(True)[:7]))
     prepare("table", folder / "table.csv", folder / "videos", folder / "shards", encoding=None, workers=0)
     return folder / "videos", folder / "shards"
 

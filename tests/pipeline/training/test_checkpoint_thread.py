@@ -9,11 +9,11 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from pipeline.checkpoint.retention import Keeper
+from pipeline.checkpoint.store import CheckpointStore, Claim
+from pipeline.checkpoint.writer import CheckpointWriter
 from pipeline.config.sections import CheckpointConfig
-from pipeline.training.checkpoint_store import CheckpointStore, Claim
-from pipeline.training.checkpoint_writer import CheckpointWriter
-from pipeline.training.cluster import Cluster
-from pipeline.training.retention import Keeper
+from pipeline.distributed.cluster import Cluster
 from tests import cuda_lane
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(cuda_lane.unavailable()), reason=str(cuda_lane.unavailable()))]

@@ -12,8 +12,8 @@ import torch
 import pipeline
 from datamodules import UserError
 from pipeline import TrainingError
-from pipeline.training.checkpoint_format import read_tensors
-from pipeline.training.checkpoint_store import CheckpointStore
+from pipeline.checkpoint.format import read_tensors
+from pipeline.checkpoint.store import CheckpointStore
 from tests.ranks import STRATEGIES, AtStep, Case, Failing, SignalDuring, launch
 from tests.support import assert_identical_runs, curve, lines, saved_steps, saved_tensors, train_toy
 

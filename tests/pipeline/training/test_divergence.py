@@ -16,8 +16,8 @@ from lightning.pytorch import Callback
 import pipeline
 from pipeline import TrainingError
 from pipeline.config.sections import TrainerConfig
-from pipeline.training.divergence import HealthCheck
-from pipeline.training.state import LoopState
+from pipeline.runs.state import LoopState
+from pipeline.training.callbacks.divergence import HealthCheck
 from tests.ranks import NO_DROPOUT, STRATEGIES, BadRecords, Case, KillAfter, Poison, SignalDuring, launch
 from tests.support import (
     assert_close_curves,

@@ -13,16 +13,16 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from datamodules.errors import UserError
-from pipeline.layers import graphs
-from pipeline.layers.dropout import drawing_as_if_compiled
+from datamodules.core.errors import UserError
+from pipeline.jobs.stage import trials_for
+from pipeline.layers.kernels.dropout import drawing_as_if_compiled
+from pipeline.layers.runtime import graphs
 from pipeline.layers.transformer import FeedForward
-from pipeline.training import choosing
-from pipeline.training.fast_path import FastPath
-from pipeline.training.self_check import TOLERANCE, check_stacks
-from pipeline.training.stage import trials_for
-from pipeline.training.state import TrainingError
-from pipeline.training.trials import Trials
+from pipeline.runs.state import TrainingError
+from pipeline.training.performance import choosing
+from pipeline.training.performance.fast_path import FastPath
+from pipeline.training.performance.self_check import TOLERANCE, check_stacks
+from pipeline.training.performance.trials import Trials
 from tests.every_model import MODELS, Bench, ShortRun
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, Case, Poison, SignalDuring, launch
 from tests.replaying import Replayed, replaying
@@ -53,7 +53,7 @@ def halving_one_gradient():
     ],
 )
 def test_every_model_trains_replayed_as_it_does_plainly_with_dropout_on(model, narrated, tmp_path):
-    settings = {"trainer.steps": 3, "model.dropout": 0.1, "stages.all.groups_per_pass": 2}
+    settings = {"trainer.steps": 3, "model.dropout": 0.1, "stages.all.groups_per_micro_batch": 2}
     with drawing_as_if_compiled():
         ShortRun(model, narrated, tmp_path / "plain", settings)()
         Replayed(ShortRun(model, narrated, tmp_path / "replayed", settings | {"trainer.cuda_graphs": True}))()
@@ -169,7 +169,7 @@ def test_a_skipped_step_leaves_the_memory_as_it_was(model, narrated, tmp_path):
 def test_trials_find_the_fewest_passes_that_fit_and_try_the_largest_first(features, room, most, chosen):
     tried = []
     with patch.object(Trials, "fits", lambda _, path, groups: tried.append(groups) or groups <= room):
-        assert trials_of("vlm", features).largest_pass(FastPath(), most) == chosen
+        assert trials_of("vlm", features).largest_micro_batch(FastPath(), most) == chosen
     assert tried[0] == most and len(tried) <= 5
 
 
@@ -177,8 +177,10 @@ def test_trials_find_the_fewest_passes_that_fit_and_try_the_largest_first(featur
 def timing(monkeypatch):
     """Stages count as long, and a pass takes the seconds that the test says. The compiler traces and builds nothing."""
     seconds, timed = {False: 2000.0}, []
-    monkeypatch.setattr(choosing, "FEWEST_COMPILED_PASSES", 3)
-    monkeypatch.setattr(Trials, "pass_seconds", lambda _, path, groups: timed.append(path) or seconds[path.compile])
+    monkeypatch.setattr(choosing, "FEWEST_COMPILED_MICRO_BATCHES", 3)
+    monkeypatch.setattr(
+        Trials, "micro_batch_seconds", lambda _, path, groups: timed.append(path) or seconds[path.compile]
+    )
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     return seconds, timed
 

@@ -10,7 +10,7 @@ import torch
 
 from datamodules import UserError
 from pipeline import TrainingError
-from pipeline.training import checkpoint_store
+from pipeline.checkpoint import store as checkpoint_store
 from tests.ranks import NO_DROPOUT, STRATEGIES, Case, Failing, Hang, Poison, RecordKeys, launch
 from tests.support import curve, lines, saved_steps, saved_tensors, train_toy, write_feature_shards
 

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address
 
 import pytest
 
-from pipeline.training.gloo_interface import _interface_to
+from pipeline.distributed.gloo_interface import _interface_to
 
 JOIN = """
 from pipeline.training import cluster

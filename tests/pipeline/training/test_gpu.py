@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 
 import pipeline
 from datamodules import ShardSet
-from pipeline.layers.dropout import drawing_as_if_compiled
+from pipeline.layers.kernels.dropout import drawing_as_if_compiled
 from tests.every_model import MODELS, ShortRun
 from tests.ranks import ACCUMULATE, NO_DROPOUT, STRATEGIES, SignalDuring
 from tests.support import assert_close_curves, assert_identical_runs, curve, lines, toy_arguments, train_toy, vidlang
@@ -44,7 +44,7 @@ def test_a_gpu_follows_the_cpus_curve(features, tmp_path, on_cpu, extra):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_default_path_passes_its_check_and_trains_as_the_plain_one_does(model, narrated, tmp_path, caplog):
     """With dropout on, over enough steps to meet several shapes. Three are compiled, to keep the suite short."""
-    settings = CUDA | {"trainer.steps": 12, "model.dropout": 0.1, "stages.all.groups_per_pass": None}
+    settings = CUDA | {"trainer.steps": 12, "model.dropout": 0.1, "stages.all.groups_per_micro_batch": None}
     compiles = {} if model in ("univl", "vlm", "vatt") else {"trainer.compile": False}
     with drawing_as_if_compiled(), caplog.at_level("INFO", "vidlang"):
         ShortRun(model, narrated, tmp_path / "fast", settings | compiles)()
@@ -88,7 +88,7 @@ def test_a_step_that_neither_logs_nor_saves_never_waits_for_the_device(features,
 
 def test_bench_tries_passes_on_the_device(features):
     report = pipeline.bench("univl/tiny", features, CUDA, seconds=0.2)
-    assert all(stage.largest_groups_per_pass == 4 and 0 < stage.mfu < 1 for stage in report.stages)
+    assert all(stage.largest_groups_per_micro_batch == 4 and 0 < stage.mfu < 1 for stage in report.stages)
 
 
 def test_deterministic_kernels_resume_bit_for_bit_with_dropout(features, tmp_path):

@@ -12,13 +12,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.config.sections import OptimizerConfig
-from pipeline.layers import graphs
-from pipeline.layers.attention import Pattern
-from pipeline.layers.execution import Execution
-from pipeline.layers.packing import Packing
+from pipeline.distributed import gradients
+from pipeline.distributed.gradients import FlatGradients, Reducer
+from pipeline.layers.kernels.masks import AttentionMask
+from pipeline.layers.kernels.packing import Packing
+from pipeline.layers.runtime import graphs
+from pipeline.layers.runtime.execution import Execution
 from pipeline.layers.transformer import Encoder, TransformerConfig
-from pipeline.training import gradients
-from pipeline.training.gradients import FlatGradients, Reducer
 from pipeline.training.optimizer import Adam
 from tests.ranks import launch
 from tests.replaying import replaying
@@ -38,12 +38,12 @@ class Network(nn.Module):
     def forward(self, route, seed):
         """A capital letter runs its stack without a graph."""
         rng = np.random.default_rng(seed)
-        pattern = Pattern.full(Packing.of(rng.integers(1, 9, 4)))
-        states = self.entry(torch.tensor(rng.normal(size=(pattern.queries.tokens, WIDTH)), dtype=torch.float32))
+        mask = AttentionMask.full(Packing.of(rng.integers(1, 9, 4)))
+        states = self.entry(torch.tensor(rng.normal(size=(mask.queries.tokens, WIDTH)), dtype=torch.float32))
         for letter in route:
             stack = {"l": self.lower, "u": self.upper}.get(letter.lower())
             with Execution().active() if letter.isupper() else nullcontext():
-                states = self.head(states) if stack is None else stack(states, pattern)
+                states = self.head(states) if stack is None else stack(states, mask)
         return (states * torch.arange(WIDTH)).sin().sum()
 
 

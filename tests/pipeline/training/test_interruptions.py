@@ -18,7 +18,7 @@ from lightning.pytorch import Callback
 import pipeline
 from launch import exit_codes
 from launch.cli import main
-from launch.local import vidlang_command
+from launch.processes.local import vidlang_command
 from tests.processes import descendants, started
 from tests.ranks import STRATEGIES, AtStep, Case, SignalDuring, launch
 from tests.support import curve, events, saved_steps, steps_done, toy_arguments, train_toy, wait_for
@@ -176,7 +176,7 @@ class WaitForTheStall(AtStep):
 
 
 def test_a_stall_is_recorded_once_and_the_job_goes_on(features, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.training.watchdog.STALL_SECONDS", 1.5)
+    monkeypatch.setattr("pipeline.distributed.watchdog.STALL_SECONDS", 1.5)
     train_toy(features, tmp_path, callbacks=[WaitForTheStall(2, run=tmp_path), SignalDuring(4)])
     assert [event["step"] for event in events(tmp_path, "stall") if event["step"] == 2] == [2]
     assert saved_steps(tmp_path) == [4]

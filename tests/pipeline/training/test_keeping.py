@@ -172,7 +172,9 @@ def test_a_second_run_is_refused_before_the_first_has_saved(features, tmp_path):
 
 def test_a_job_whose_store_was_taken_over_from_another_host_stops_and_changes_nothing(features, tmp_path, monkeypatch):
     settings = {"checkpoint.folder": str(tmp_path / "shared"), "checkpoint.every": 2}
-    monkeypatch.setattr("pipeline.training.ownership.RunFolder", lambda path: None)  # Its disk is not seen from there.
+    monkeypatch.setattr(
+        "pipeline.checkpoint.ownership.RunFolder", lambda path: None
+    )  # Its disk is not seen from there.
     rival = Rival(1, shards=features, out=tmp_path / "second", settings=settings | {"trainer.seed": 1})
     with pytest.raises(UserError, match=f"a job in {tmp_path / 'second'} has taken over"):
         train_toy(features, tmp_path / "first", settings, callbacks=[rival])

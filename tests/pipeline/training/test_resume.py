@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from datamodules import UserError
-from pipeline.models.univl.batch import UniVLBuilder
+from pipeline.models.univl.batch import UniVLCollator
 from tests.ranks import NO_DROPOUT, STRATEGIES, Case, KillAfter, KillWhileSaving, RecordKeys, SignalDuring, launch
 from tests.support import (
     assert_close_curves,
@@ -48,8 +48,8 @@ def test_dropout_and_the_seed_do_change_the_losses(features, tmp_path, unbroken)
 def test_a_signal_saves_and_resuming_reads_no_consumed_record(features, tmp_path, unbroken, monkeypatch):
     stopped = train_toy(features, tmp_path, callbacks=[SignalDuring(15, number=signal.SIGUSR1)])
     assert (stopped.step, stopped.finished, saved_steps(tmp_path)) == (15, False, [12, 15])
-    reads, sample = [], UniVLBuilder.sample
-    monkeypatch.setattr(UniVLBuilder, "sample", lambda *arguments: reads.append(1) or sample(*arguments))
+    reads, sample = [], UniVLCollator.sample
+    monkeypatch.setattr(UniVLCollator, "sample", lambda *arguments: reads.append(1) or sample(*arguments))
     assert train_toy(features, tmp_path).finished
     assert len(reads) == 5 * 10
     assert_identical_runs(tmp_path, unbroken)

@@ -8,8 +8,8 @@ import torch
 import pipeline
 from datamodules import UserError
 from launch import exit_codes
-from launch.local import vidlang_command
-from pipeline.training.checkpoint_store import CheckpointStore
+from launch.processes.local import vidlang_command
+from pipeline.checkpoint.store import CheckpointStore
 from tests.processes import started
 from tests.ranks import AtStep, SignalDuring
 from tests.support import cli, curve, events, steps_done, toy_arguments, train_toy, wait_for
@@ -34,7 +34,7 @@ def assert_same_weights(run, other):
     "matching", ["", pytest.param("PUT .*distcp", marks=pytest.mark.acceptance)], ids=["every request", "the tensors"]
 )
 def test_training_goes_on_while_a_save_waits_out_an_outage(features, tmp_path, unbroken, s3, monkeypatch, matching):
-    monkeypatch.setattr("pipeline.training.checkpoint_writer._WAIT_FOR_A_STORE_SECONDS", 0.3)
+    monkeypatch.setattr("pipeline.checkpoint.writer._WAIT_FOR_A_STORE_SECONDS", 0.3)
     store = f"{s3.url}/run [1]"
     # The outage ends only when training has got to step 10, so a loop that waited for the save would never end.
     outage = [Do(2, action=lambda: s3.faults.begin("fail", matching)), Do(10, action=s3.faults.end)]

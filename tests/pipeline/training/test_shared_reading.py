@@ -19,15 +19,15 @@ from lightning.pytorch import Callback
 
 import pipeline
 from datamodules import UserError
-from datamodules.errors import StorageError
-from datamodules.shards import storage
-from pipeline.exporting import find_spec
-from pipeline.training import spread_files
-from pipeline.training.checkpoint import Checkpoint, LoadedCheckpoint
-from pipeline.training.checkpoint_format import WEIGHTS, read_tensors
-from pipeline.training.checkpoint_state import state_text
-from pipeline.training.cluster import Cluster
-from pipeline.training.optimizer import MOMENTS
+from datamodules.core.errors import StorageError
+from datamodules.io import storage
+from pipeline.checkpoint.checkpoint import Checkpoint, LoadedCheckpoint
+from pipeline.checkpoint.format import WEIGHTS, read_tensors
+from pipeline.checkpoint.state import state_text
+from pipeline.core.weights import MOMENTS
+from pipeline.distributed import spread_files
+from pipeline.distributed.cluster import Cluster
+from pipeline.hub.exporting import find_spec
 from tests.pipeline.training.test_checkpoints import flip_a_byte
 from tests.ranks import STRATEGIES, Case, Failing, SignalDuring, launch
 from tests.support import curve, saved_steps, saved_tensors, train_toy

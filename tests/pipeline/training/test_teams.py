@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 
-from datamodules.batching import BatchPlan
-from pipeline.layers.teams import Team
+from datamodules.batches.batching import BatchPlan
+from pipeline.layers.runtime.teams import Team
 from pipeline.layers.transformer import FeedForward
 from tests.every_model import MODELS, ShortRun
 from tests.ranks import NO_DROPOUT, STRATEGIES, Case, RecordKeys, SignalDuring, launch
@@ -30,7 +30,7 @@ def test_teams_cover_the_ranks_and_each_group_once(groups, ranks):
     teams = list(dict.fromkeys(plan.team_of(rank) for rank in range(ranks)))
     assert [rank for team in teams for rank in team] == list(range(ranks))
     assert max(map(len, teams)) - min(map(len, teams)) <= 1
-    taken = [[[*plan.groups_of(rank, index)] for index in range(plan.passes)] for rank in range(ranks)]
+    taken = [[[*plan.groups_of(rank, index)] for index in range(plan.micro_batches)] for rank in range(ranks)]
     assert all(taken[rank] == taken[team.start] for team in teams for rank in team)
     assert [group for team in teams for one in taken[team.start] for group in one] == list(range(groups))
 

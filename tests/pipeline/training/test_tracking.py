@@ -8,7 +8,7 @@ import wandb
 import yaml
 from lightning.pytorch import Callback
 
-from launch.local import vidlang_command
+from launch.processes.local import vidlang_command
 from tests.ranks import SignalDuring
 from tests.support import (
     assert_identical_runs,

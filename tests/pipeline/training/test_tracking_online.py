@@ -16,7 +16,7 @@ import pytest
 import wandb
 
 from pipeline.config.sections import WandbConfig
-from pipeline.training.tracking import Tracker, sender
+from pipeline.tracking import Tracker, sender
 from tests.processes import children, descendants, is_running
 from tests.support import wait_for, wandb_history
 from tests.tracked_job import QUICK, Job

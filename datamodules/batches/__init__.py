@@ -1,0 +1,1 @@
+"""Records to clips and batches."""

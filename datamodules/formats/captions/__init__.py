@@ -1,0 +1,1 @@
+"""Readers of datasets that describe clips or pictures in sentences."""

@@ -1,0 +1,1 @@
+"""Readers of datasets that label sound and speech."""

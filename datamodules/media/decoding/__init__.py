@@ -1,0 +1,1 @@
+"""The decoder backends and what they share."""

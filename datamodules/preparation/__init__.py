@@ -1,0 +1,1 @@
+"""Sources to shards, and checking the result."""

@@ -1,0 +1,1 @@
+"""Which record sits at each position of a run."""

@@ -1,0 +1,1 @@
+"""The checkpoint format, its store, and the one rule for deleting."""

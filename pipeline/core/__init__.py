@@ -1,0 +1,1 @@
+"""Devices, weights by name, and checks of paths."""

@@ -1,0 +1,1 @@
+"""Commands that run a model or a loader over shards."""

@@ -1,0 +1,1 @@
+"""Ranks, the collectives between them, and the watchdog that ends a stuck one."""

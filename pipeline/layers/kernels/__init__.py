@@ -1,0 +1,1 @@
+"""Packed sequences, attention masks, and the kernels that work on them."""

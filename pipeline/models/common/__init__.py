@@ -1,0 +1,1 @@
+"""What all architectures share: their interfaces, the registry, and a model as it is saved."""

@@ -1,0 +1,68 @@
+"""A model's own batch with the views of its added objectives beside it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from datamodules.batches.clip_readers import ClipReader
+from datamodules.batches.clips import draw_bag
+from datamodules.datamodule import BatchCollator
+from datamodules.shards.stored import StoredRecord
+from pipeline.config.added import AddedConfig
+from pipeline.layers.kernels.packing import pack
+from pipeline.models.common.added.objectives import HEADS, Pair, View
+from pipeline.models.common.pairs import Pairs
+from pipeline.tokenizer import TextTokenizer
+
+
+@dataclass(frozen=True)
+class WithAdded:
+    own: Any
+    """None in a step that has none of the model's own objectives."""
+    added: tuple[str, ...]
+    video: Tensor
+    clean: Pairs
+    views: dict[str, View]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    own: Any
+    video: np.ndarray
+    pair: Pair
+    draws: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AddingCollator:
+    own: BatchCollator[Any, Any] | None
+    config: AddedConfig
+    tokenizer: TextTokenizer
+    reader: ClipReader
+    max_tokens: int
+    objectives: tuple[str, ...]
+
+    def sample(self, stored: StoredRecord, rng: np.random.Generator) -> _Sample:
+        # The model's own draws come first, so adding an objective leaves them as they were.
+        own = self.own.sample(stored, rng) if self.own else None
+        (clip,) = draw_bag(stored.outline, 1, self.config.min_clip_seconds, rng)
+        (video,) = self.reader.read(stored, [(clip.start, clip.end)], rng)
+        pair = Pair(stored.key, self.tokenizer.sentence(clip.text, self.max_tokens), len(video))
+        draws = {n: HEADS[n].draw(pair, self.config, self.tokenizer, rng) for n in self.objectives if n in HEADS}
+        return _Sample(own, video, pair, draws)
+
+    def previewed(self, sample: _Sample) -> _Sample:
+        return replace(sample, own=getattr(self.own, "previewed", lambda same: same)(sample.own))
+
+    def collate(self, groups: list[list[_Sample]]) -> WithAdded:
+        samples = [sample for group in groups for sample in group]
+        pairs = [sample.pair for sample in samples]
+        return WithAdded(
+            self.own.collate([[sample.own for sample in group] for group in groups]) if self.own else None,
+            self.objectives,
+            pack([sample.video for sample in samples])[0],
+            Pairs.of([pair.ids for pair in pairs], [pair.frames for pair in pairs]),
+            {n: HEADS[n].view(pairs, [s.draws[n] for s in samples], len(groups)) for n in samples[0].draws},
+        )

@@ -1,0 +1,96 @@
+"""A model apart from any run: what it is, its weights and its tokeniser. Checkpoints and exports both store this."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import Extractor
+from pipeline.backbones import rebuild_backbone
+from pipeline.config.parsing import parse_section
+from pipeline.config.sections import VideoConfig
+from pipeline.config.task import FineTuning, task_class
+from pipeline.core.devices import seeded
+from pipeline.core.weights import load_matching, named_tensors
+from pipeline.models.common.base import Network
+from pipeline.models.common.registry import find_architecture
+from pipeline.tokenizer import TextTokenizer
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: str
+    model: Any
+    data: Any
+    video: VideoConfig
+    vocabulary_size: int
+    extractor: Extractor
+    """What the weights expect their features to come from."""
+    has_backbone: bool
+    """Whether the weights include that extractor's."""
+    added: list[str] = field(default_factory=list)
+    """The added objectives whose heads the weights include."""
+    task: FineTuning | None = None
+
+    def build(self, text: TextTokenizer | None = None) -> Network:
+        """The network, with random weights."""
+        network = find_architecture(self.architecture).network_class(
+            self.model, self.vocabulary_size, self.extractor.width
+        )
+        network.add_heads(self.added)
+        network.tokenizer = text
+        if self.task:
+            task = task_class(self.task.config.name)(self, text, self.task)
+            network.head = nn.ModuleDict(task.new_head(network.eval()))
+            network.train().task = task
+        if self.has_backbone:
+            network.backbone = rebuild_backbone(self.extractor, load_weights=False)
+        return network
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
+        architecture = find_architecture(fields["architecture"])
+        return cls(
+            fields["architecture"],
+            parse_section(architecture.config_class, fields["model"], "model"),
+            parse_section(architecture.data_class, fields["data"], "data"),
+            parse_section(VideoConfig, fields["video"], "video"),
+            fields["vocabulary_size"],
+            Extractor(**fields["extractor"]),
+            fields["has_backbone"],
+            fields.get("added", []),
+            FineTuning.from_dict(fields["task"]) if fields.get("task") else None,
+        )
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    spec: ModelSpec
+    weights: dict[str, Tensor]
+    """fp32 on the CPU, by name."""
+    text: TextTokenizer | None
+    """None only for imported weights whose vocabulary is unknown."""
+
+    @classmethod
+    def of(cls, network: Network, spec: ModelSpec, text: TextTokenizer | None) -> SavedModel:
+        return cls(spec, {name: tensor.detach() for name, tensor in named_tensors(network).items()}, text)
+
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        if self.text is None:
+            raise UserError("these weights were imported without a tokeniser; import them again with --tokenizer NAME")
+        return self.text
+
+    def build(self) -> Network:
+        """A new network with these weights, in evaluation mode."""
+        with seeded(0):
+            network = self.spec.build(self.text)
+        if unfilled := load_matching(network, self.weights):
+            raise UserError(f"the saved weights lack {unfilled[0]} or hold it in another shape; export them again")
+        return network.eval()

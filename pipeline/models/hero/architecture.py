@@ -1,0 +1,35 @@
+"""What HERO is made of, and what it needs of a recipe and its shards."""
+
+from datamodules.core.errors import UserError
+from pipeline.config.sections import VideoConfig
+from pipeline.models.common.architecture import Architecture
+from pipeline.models.hero.authors import convert_checkpoint
+from pipeline.models.hero.batch import HEROCollator
+from pipeline.models.hero.config import HEROConfig, HEROData
+from pipeline.models.hero.downstream import HERODownstream
+from pipeline.models.hero.network import HERO
+
+
+class HEROArchitecture(Architecture):
+    network_class = HERO
+    config_class = HEROConfig
+    data_class = HEROData
+    collator_class = HEROCollator
+    downstream_class = HERODownstream
+    objectives = ("mlm", "mfm_nce", "mfm_regression", "fom", "span", "hinge")
+    contrastive = ("hinge",)
+    convert_checkpoint = staticmethod(convert_checkpoint)
+
+    @staticmethod
+    def check_lengths(model: HEROConfig, data: HEROData, video: VideoConfig) -> None:
+        if data.max_tokens > model.most_tokens:
+            raise UserError(
+                f"data.max_tokens {data.max_tokens} is more than model.text_positions and model.query_positions "
+                f"allow; raise those, or use --data.max_tokens {model.most_tokens}"
+            )
+        if video.max_frames > model.most_frames:
+            raise UserError(
+                f"video.max_frames {video.max_frames} is more than model.subtitle_frame_positions, "
+                "model.temporal_positions and model.order_classes allow; "
+                f"raise those, or use --video.max_frames {model.most_frames}"
+            )

@@ -1,0 +1,1 @@
+"""The run folder and the state of a run. Nothing here imports torch."""

@@ -1,0 +1,165 @@
+"""How well a text fits a clip: by embeddings or as a pair, with the model's own parts or a retrieval head's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules.core.errors import UserError
+from datamodules.workers.loading import to_device
+from pipeline.models.common.base import Network
+from pipeline.models.common.downstream import Downstream, Inputs, Members, Seen, Texts
+from pipeline.models.common.pairs import DualEncoder, PairRanker
+from pipeline.models.common.registry import find_architecture
+from pipeline.tasks.common.examples import in_batches
+from pipeline.tasks.common.heads import Classifier, Projection
+
+if TYPE_CHECKING:
+    from pipeline.models.common.saved_model import ModelSpec
+
+EMBEDDINGS, PAIRS, RERANK = "embeddings", "pairs", "rerank"
+COSINE_TEMPERATURE = 0.07
+_PAIRS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Matcher:
+    spec: ModelSpec
+    downstream: Downstream
+    task: str = "retrieval"
+    """A head that was fine-tuned for this task serves, as does one for retrieval."""
+
+    @property
+    def trained(self) -> list[str]:
+        """The ways of matching that fine-tuning trained."""
+        tuning = self.spec.task
+        return tuning.objectives if tuning and tuning.config.name in ("retrieval", self.task) else []
+
+    @property
+    def own_embeddings(self) -> bool:
+        return issubclass(self._network_class, DualEncoder)
+
+    @property
+    def own_pairs(self) -> bool:
+        return bool(self.downstream.match_parts)
+
+    @property
+    def temperature(self) -> float:
+        return self.downstream.embedding_temperature if self.own_embeddings else COSINE_TEMPERATURE
+
+    def method(self, asked: str) -> str:
+        """`auto` takes what fine-tuning trained, and embeddings where there is a choice."""
+        can = {EMBEDDINGS: self.own_embeddings, PAIRS: self.own_pairs or issubclass(self._network_class, PairRanker)}
+        ways = [*self.trained, *(way for way, able in can.items() if able)]
+        if asked == "auto" and ways:
+            return ways[0]
+        for way in (EMBEDDINGS, PAIRS) if asked == RERANK else [asked]:
+            if way not in ways:
+                what = "does not score pairs" if way == PAIRS else "does not embed texts and videos apart"
+                raise UserError(
+                    f"this {self.spec.architecture} {what}; teach it with `vidlang train finetune/retrieval"
+                    f"{'_pairs' if way == PAIRS else ''} --init MODEL --shards SHARDS --out RUN`"
+                )
+        return asked
+
+    def direct_method(self, asked: str) -> str:
+        """For where there is no list to re-rank."""
+        if asked not in ("auto", EMBEDDINGS, PAIRS):
+            raise UserError(f"the method {asked!r} does not apply here; use auto, {EMBEDDINGS} or {PAIRS}")
+        return self.method(asked)
+
+    def new_head(self, network: Network) -> dict[str, nn.Module]:
+        downstream, head = self.downstream, dict[str, nn.Module]()
+        if EMBEDDINGS in self.trained and not self.own_embeddings:
+            head["text"] = Projection(downstream.width(network, "text"), self.spec.model.width)
+            head["video"] = Projection(downstream.width(network, "frames"), self.spec.model.width)
+        if PAIRS in self.trained and not self.own_pairs:
+            head["pair"] = Classifier(
+                network, downstream.width(network, "pairs"), 1, downstream.pair_pooling, deep=True
+            )
+        return head
+
+    def embed_texts(self, network: Any, texts: Texts) -> Tensor:
+        if self.own_embeddings:
+            return self._scaled(network.embed_text(*texts))
+        return network.head["text"](self.downstream.text_states(network, texts))
+
+    def embed_clips(self, network: Any, inputs: Inputs) -> Tensor:
+        if self.own_embeddings:
+            return self._scaled(network.embed_video(inputs.video, inputs.frames))
+        return network.head["video"](inputs.frames.queries.mean(self.downstream.frame_states(network, inputs)))
+
+    def score(self, network: Any, inputs: Inputs) -> Tensor:
+        if self.own_pairs:
+            return self.downstream.match(network, inputs).float()
+        return network.head["pair"](self.downstream.pair_views(network, inputs)).squeeze(1)
+
+    def text_embeddings(self, network: Network, texts: Sequence[np.ndarray]) -> Tensor:
+        batches = (to_device(Texts.of(some), network.device) for some in in_batches(texts, _PAIRS_AT_ONCE))
+        return torch.cat([self.embed_texts(network, batch).cpu() for batch in batches])
+
+    def clip_embeddings(self, network: Network, seen: Sequence[Seen]) -> Tensor:
+        return self.embed_clips(network, to_device(self.downstream.clips(seen), network.device)).cpu()
+
+    def matrix(self, network: Network, method: str, texts: Sequence[np.ndarray], seen: Sequence[Seen]) -> Tensor:
+        """`(texts, clips)` on the CPU."""
+        if method == EMBEDDINGS:
+            sides = self.text_embeddings(network, texts).double(), self.clip_embeddings(network, seen).double()
+            return (sides[0] @ sides[1].T).float()
+        has_new_scorer = PAIRS in self.trained and not self.own_pairs
+        if isinstance(network, PairRanker) and not has_new_scorer and not any(one.speech for one in seen):
+            return network.score_pairs(texts, [one.clip for one in seen]).float().cpu()
+        members = np.repeat(np.arange(len(texts)), len(seen)), np.tile(np.arange(len(seen)), len(texts))
+        return self.listed(network, texts, seen, members).view(len(texts), len(seen))
+
+    def zero_shot(
+        self, network: Network, asked: str, texts: Sequence[np.ndarray], seen: Sequence[Seen], at_once: int
+    ) -> Tensor:
+        """`(clips, texts)`, for a task that has no head and words its candidates instead."""
+        method = self.direct_method(asked)
+        return torch.cat([self.matrix(network, method, texts, some).T for some in in_batches(seen, at_once)])
+
+    def listed(self, network: Network, texts: Sequence[np.ndarray], seen: Sequence[Seen], members: Members) -> Tensor:
+        """`(pairs,)` on the CPU, for the pairs listed. A backbone sees each clip once."""
+        if network.backbone is not None and len(members[0]) > _PAIRS_AT_ONCE:
+            seen = [_with_features(network, one) for one in seen]
+        scores = [torch.empty(0)]
+        for first in range(0, len(members[0]), _PAIRS_AT_ONCE):
+            (some_texts, text_of), (some_clips, clip_of) = (
+                np.unique(side[first : first + _PAIRS_AT_ONCE], return_inverse=True) for side in members
+            )
+            inputs = self.downstream.matches(
+                [texts[n] for n in some_texts], [seen[n] for n in some_clips], (text_of, clip_of)
+            )
+            scores.append(self.score(network, to_device(inputs, network.device)).cpu())
+        return torch.cat(scores)
+
+    @property
+    def _network_class(self) -> type[Network]:
+        return find_architecture(self.spec.architecture).network_class
+
+    def _scaled(self, embeddings: Tensor) -> Tensor:
+        """A hinge trains cosines."""
+        by_hinge = self.spec.task and EMBEDDINGS in self.trained and self.spec.task.config.margin is not None
+        return F.normalize(embeddings.float(), dim=-1) if by_hinge else embeddings.float()
+
+
+def ranking_loss(scores: Tensor, temperature: float, margin: float | None) -> Tensor:
+    """`(pools,)` from `(pools, n, n)` scores whose diagonal is matched: both ways, by a softmax or by a hinge."""
+    matched = scores.diagonal(dim1=1, dim2=2)
+    if margin is None:
+        logits = scores / temperature
+        return ((logits.logsumexp(1) + logits.logsumexp(2)) / 2 - matched / temperature).mean(1)
+    hinges = (margin + scores - matched[:, :, None]).relu() + (margin + scores - matched[:, None, :]).relu()
+    return hinges.mean((1, 2))
+
+
+def _with_features(network: Network, seen: Seen) -> Seen:
+    features = network.features(torch.tensor(seen.video, device=network.device)).cpu().numpy()
+    return replace(seen, clip=features if seen.clip is seen.video else replace(seen.clip, video=features))

@@ -1,0 +1,1 @@
+"""Tasks that predict a class or a number."""

@@ -1,0 +1,114 @@
+"""Writing a caption for a clip, and scoring it against all of the clip's references."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from torch import nn
+
+from datamodules.batches.clip_readers import Span
+from datamodules.batches.clips import span_of
+from datamodules.core.errors import UserError
+from datamodules.core.record import Caption, Item, Record, Segment
+from pipeline.config.task import TaskConfig
+from pipeline.models.common.base import Losses, Network
+from pipeline.models.common.downstream import CausalDownstream, Downstream, Seen
+from pipeline.models.common.registry import find_architecture
+from pipeline.objectives.targets import Targets
+from pipeline.tasks.common.base import Outcome, Task, TaskBatch
+from pipeline.tasks.common.examples import Case, Example
+from pipeline.tasks.common.sweep import Sweep
+from pipeline.tasks.common.viewing import Viewer
+from pipeline.tasks.language.beam_search import BeamSearch
+from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, tokenised
+from pipeline.tasks.language.writers import writer_for
+
+log = logging.getLogger("vidlang")
+
+
+class Captioning(Task):
+    objectives = ("words",)
+    needs = "captions"
+    headline = ("CIDEr",)
+    keys = ("beams", "length_penalty")
+
+    @classmethod
+    def downstream_for(cls, architecture: str, config: TaskConfig) -> type[Downstream]:
+        downstream = super().downstream_for(architecture, config)
+        if config.subtitles and issubclass(downstream, CausalDownstream):
+            raise UserError(f"{architecture} writes a caption where it would read speech; use --task.subtitles false")
+        return downstream
+
+    @classmethod
+    def items(cls, record: Record) -> Sequence[Item]:
+        return [*record.captions, *record.segments]
+
+    def examples(self, record: Record, viewer: Viewer) -> list[Example]:
+        """A segment without captions is written for, and not scored."""
+        texts: dict[Span, list[str]] = defaultdict(list)
+        for caption in self.chosen(record):
+            if isinstance(caption, Caption):
+                texts[span_of(caption, record.duration)].append(caption.text)
+        ids = {span_of(one, record.duration): one.id for one in record.segments if isinstance(one, Segment)}
+        return [Example(span, texts.get(span), id=ids.get(span)) for span in dict.fromkeys([*texts, *ids])]
+
+    def sample_view(self, example: Example, rng: np.random.Generator) -> Example:
+        return example.with_one_target(rng)
+
+    def prepare(self) -> None:
+        """A decoder that pre-training taught to write can be scored as it is."""
+        if not self.trained and "lr" not in find_architecture(self.spec.architecture).objectives:
+            raise self.needing_head()
+
+    def new_head(self, network: Network) -> dict[str, nn.Module]:
+        return writer_for(self.downstream).new_head(network, self.config.decoder_layers, self.spec.vocabulary_size)
+
+    def parts(self, network: Network, objectives: Collection[str]) -> list[nn.Module]:
+        return writer_for(self.downstream).parts(network)
+
+    def collate(self, cases: Sequence[Case], groups: int) -> TaskBatch:
+        captions = [self.downstream.sentence(case.example.target[0]) for case in cases]
+        inputs, following = self.downstream.clips([case.seen[0] for case in cases]), [ids[1:] for ids in captions]
+        targets = Targets.at([np.ones(len(ids), dtype=bool) for ids in following], following, groups)
+        return TaskBatch(
+            inputs, (writer_for(self.downstream).lay_out(inputs, [ids[:-1] for ids in captions]), targets), groups
+        )
+
+    def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
+        (layout, targets), writer = batch.targets, writer_for(self.downstream)
+        states = writer.states(network, batch.inputs, layout)
+        losses = writer.losses(network, states, targets.labels, self.config.label_smoothing)
+        return Losses({"words": targets.group_means(losses)}, {})
+
+    def write(self, network: Network, seen: Sequence[Seen]) -> list[str]:
+        config, tokenizer = self.config, self.downstream.tokenizer
+        search = BeamSearch(tokenizer, config.beams, self.spec.data.max_tokens - 2, config.length_penalty)
+        decoding = writer_for(self.downstream).start(network, self.downstream.clips(seen), config.beams)
+        return [tokenizer.decode(words) for words in search.run(decoding, len(seen), network.device)]
+
+    def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
+        results = sweep.map(lambda cases: self.write(network, [case.seen[0] for case in cases]))
+        scored = [(caption, case.example.target) for case, caption in results if case.example.target]
+        scores, chance, protocol = sweep.cluster.on_first_rank(lambda: _scored(scored, sweep.quick))
+        predictions = [case.row(caption, case.example.target) for case, caption in results]
+        baseline = "the one of these references with the highest CIDEr, given for every clip"
+        return Outcome(scores, chance, baseline, len(scored), predictions, protocol)
+
+
+def _scored(
+    scored: list[tuple[str, list[str]]], quick: bool
+) -> tuple[dict[str, float], dict[str, float], dict[str, str]]:
+    if not scored:
+        return {}, {}, {}
+    java = has_java() and not quick
+    if not (java or quick):
+        log.warning("Java was not found, so there is no METEOR, and the other scores may differ a little from papers'")
+    texts = iter(tokenised([text for caption, references in scored for text in (caption, *references)], java))
+    captions, references = zip(*[(next(texts), [next(texts) for _ in some]) for _, some in scored], strict=True)
+    scores, protocol = caption_scores(captions, references, java), {"tokeniser": "PTB" if java else "mask"}
+    if quick:
+        return scores, {}, protocol
+    constant = best_constant(references)
+    chance = caption_scores([constant] * len(captions), references, meteor=False)
+    return scores, chance, protocol | {"constant_caption": constant}

@@ -1,0 +1,1 @@
+"""Tasks that rank videos or moments."""

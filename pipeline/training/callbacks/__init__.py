@@ -1,0 +1,1 @@
+"""Lightning callbacks, each with one job. Any of them works alone in any Trainer."""

@@ -1,0 +1,1 @@
+"""Choosing kernels and the size of a micro-batch by trial."""
