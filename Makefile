@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALLED := .venv/installed
 
-.PHONY: install demo test quick test-gpu acceptance lint format benchmark
+.PHONY: install demo test quick test-gpu acceptance lint docs format benchmark
 
 install: $(INSTALLED)
 
@@ -28,11 +28,14 @@ test-gpu: $(INSTALLED)
 acceptance: $(INSTALLED)
 	$(BIN)/pytest -q -m acceptance
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
