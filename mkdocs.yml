@@ -46,6 +46,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
   - How to prepare data:
       - data.md
       - formats.md

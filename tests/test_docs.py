@@ -42,7 +42,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_commands_shown_are_ones_that_the_parser_takes():
-    commands = [c for page in PAGES for c in re.findall(r"^vidlang ([^[\n]*)$", page.read_text(), re.MULTILINE)]
+    blocks = "".join(block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    commands = re.findall(r"^ *vidlang ([^[\n]*)$", blocks.replace("\\\n", " "), re.MULTILINE)
     assert len(commands) > 10
     for command in commands:
         assert build_parser().parse_args(split_overrides(shlex.split(command, comments=True))[0]).command

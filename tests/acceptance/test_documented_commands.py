@@ -17,11 +17,13 @@ from launch.cli import main
 from tests.pipeline.streams.test_dense_captions import save_captioner
 from tests.test_docs import PAGES, ROOT
 
+OTHER_PAGES = [page for page in PAGES if page.name not in ("README.md", "tutorial.md")]  # See test_tutorial.py.
 ELSEWHERE = {
     "msrvtt.md": "tests/acceptance/test_msrvtt.py runs the page",
     "formats.md": "tests/datamodules/formats/test_documented_formats.py runs the page",
     "speed.md python": "tests/acceptance/test_speed.py runs it",
     "make ": "tests/acceptance/test_installation.py runs the demo, and the rest are these tests",
+    "source .venv/bin/activate": "make demo creates it",
     "adding-a-model.md": "tests/pipeline/models/test_outside_model.py installs and trains the example",
     "python -m benchmarks host": "tests/acceptance/test_speed.py runs it",
     "python -m tests.cuda_lane": "tests/cuda_lane trains on it",
@@ -66,12 +68,12 @@ def commands_in(page):
 
 
 def test_every_command_in_the_docs_is_one_that_some_test_runs():
-    commands = [command for page in PAGES for command in commands_in(page)]
+    commands = [command for page in OTHER_PAGES for command in commands_in(page)]
     assert len(commands) > 30 and [command for command in commands if not command.startswith("vidlang ")] == []
 
 
-def run(page):
-    for command in commands_in(page):
+def run(commands):
+    for command in commands:
         command = shlex.join(shlex.split(command, comments=True)[1:])
         for written, used in CHANGES.items():
             command = command.replace(written, used)
@@ -104,7 +106,7 @@ def write_datasets(names):
 
 @pytest.fixture(scope="module")
 def workspace(synthetic, shared, tmp_path_factory):
-    """What the pages take to be there, with what the README's own commands make."""
+    """What the pages take to be there."""
     import torchvision
 
     folder = tmp_path_factory.mktemp("workspace")
@@ -127,14 +129,21 @@ def workspace(synthetic, shared, tmp_path_factory):
             torch.save(load_file(shared / "reference" / model / "weights.safetensors"), name)
         Path("config.json").write_text(json.dumps({"num_attention_heads": 4, "max_video_len": 6}))
         Path("plan.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/comparing.md").read_text(), re.S)[1])
-        run(PAGES[0])
+        run(
+            [
+                "vidlang prepare table --annotations captions.csv --videos videos/ --out shards/",
+                "vidlang extract shards/ --backbone resnet18 --out features/",
+                "vidlang train univl/small --shards features/ --out runs/first",
+                "vidlang export runs/first --out model/",
+            ]
+        )
     return folder
 
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(1500)
 @pytest.mark.usefixtures("without_java")
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if commands_in(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in OTHER_PAGES if commands_in(page)], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, workspace, tmp_path, monkeypatch):
     made = {out.rstrip("/") for command in commands_in(page) for out in re.findall(r"--out (\S+)", command)}
     for entry in workspace.iterdir():
@@ -151,7 +160,7 @@ def test_a_pages_commands_run(page, workspace, tmp_path, monkeypatch):
             return real(arguments)
 
         monkeypatch.setitem(globals(), "main", training_too)
-    run(page)
+    run(commands_in(page))
 
 
 def test_the_decoding_example_runs(synthetic, tmp_path, monkeypatch):
