@@ -1,4 +1,4 @@
-"""The README and the tutorial, exactly as written and in order, in a folder that holds only a user's videos and table."""
+"""The README and the tutorial, as written and in order, in a folder that holds only a user's videos and table."""
 
 import csv
 import json
