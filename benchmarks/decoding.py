@@ -108,26 +108,26 @@ def measure(setting: Setting) -> dict[str, float]:
 
 
 def table(figures: dict[str, float], setting: Setting) -> str:
-    def row(pattern: str, title: str) -> list[str]:
-        ours = [
-            f"{figures[f'{pattern}_{kind}_rate']:.1f} ({figures[f'{pattern}_{kind}']:.2f} times)"
-            for kind in ("source", "prepared")
-        ]
-        baseline = [f"{figures[f'{pattern}_{kind}_baseline_rate']:.1f}" for kind in ("source", "prepared")]
-        return [title, baseline[0], *ours, baseline[1]]
+    def row(kind: str, videos: str, pattern: str, frames: str) -> list[str]:
+        ours, baseline = figures[f"{pattern}_{kind}_rate"], figures[f"{pattern}_{kind}_baseline_rate"]
+        return [videos, frames, f"{baseline:.1f}", f"{ours:.1f}", f"{ours / baseline:.1f} times"]
 
-    header = ["Clips a CPU second", "Baseline, source", "vidlang, source", "vidlang, prepared", "Baseline, prepared"]
+    header = ["Videos", "Frames of a clip", "Baseline", "vidlang", "Speed-up on the same bytes"]
     cost = (
         "Preparing an hour of video takes {prepare_cpu_seconds_an_hour:.0f} CPU seconds, and turns "
         "{source_megabytes_an_hour:.0f} MB into {prepared_megabytes_an_hour:.0f} MB.\nIts frames have a PSNR of "
         "{prepared_psnr:.1f} dB against the source's, and {prepared_worst_psnr:.1f} dB in the worst clip."
     )
-    rows = [row("sparse", "4 frames spread over the clip"), row("dense", "32 frames at 10 fps")]
+    rows = [
+        row(*videos, *frames)
+        for videos in (("source", "Source files"), ("prepared", "Prepared shards"))
+        for frames in (("sparse", "4, spread over the clip"), ("dense", "32, at 10 fps"))
+    ]
     return f"{markdown(header, rows)}\n\n{cost.format(**figures)}"
 
 
 def _round(folder: Path) -> dict[str, float]:
-    """Every speed-up is over the baseline on the source bytes."""
+    """A ratio here is over the baseline on the source bytes, so a prepared one includes the gain from re-encoding."""
     figures = {}
     for pattern, times in (("sparse", sparse_times), ("dense", dense_times)):
         for kind in ("source", "prepared"):

@@ -262,7 +262,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("--shards", required=True, help=_SHARDS)
     parser.add_argument("--out", help="a folder for the result, the predictions and a W&B run")
     parser.add_argument("--devices", type=PositiveInt, default=1, help="ranks that share the work")
-    parser.add_argument("--batch_size", type=PositiveInt, default=64, help="examples in a pass at most")
+    parser.add_argument("--batch_size", type=PositiveInt, default=64, help="examples in a batch at most")
 
 
 def _search(parser: ArgumentParser) -> None:
@@ -322,7 +322,7 @@ def _demo(parser: ArgumentParser) -> None:
 
 
 _COMMANDS = {
-    "demo": (_demo, "Draw clips, shard them, pre-train and score retrieval, with no download"),
+    "demo": (_demo, "Generate clips, shard them, pre-train and score retrieval, with no download"),
     "prepare": (_prepare, "Write videos and their captions as shards"),
     "extract": (_extract, "Store features, regions, actions or dense captions for every video of some shards"),
     "vocabulary": (_vocabulary, "Fit VideoBERT's visual words to the features of some shards"),
@@ -333,7 +333,7 @@ _COMMANDS = {
     "status": (_status, "Say whether a run is running, stopped, finished or failed, why, and how it is doing"),
     "launch": (_launch, "Submit a run to Slurm, or with `doctor` for its recipe, a check of the allocation"),
     "doctor": (_doctor, "Check the devices, kernels, collectives, store and checkpoints, and write a report"),
-    "bench": (_bench, "Time a recipe's loader and model apart, and find the largest pass that fits"),
+    "bench": (_bench, "Time a recipe's loader and model apart, and find the largest micro-batch that fits"),
     "evaluate": (_evaluate, "Score a run or an export"),
     "compare": (_compare, "Pre-train, fine-tune and score several models under one plan, and write a report"),
     "search": (_search, "Find the videos that best match a text"),

@@ -66,6 +66,7 @@ class _Measured:
 def check(
     shards: str | os.PathLike[str], workers: int | None = None, decode_deadline: float = DEFAULT_DEADLINE_SECONDS
 ) -> CheckReport:
+    """Read and decode every record, measure the set, and name the bad records."""
     require_deadline(decode_deadline)
     shard_set = ShardSet(shards)
     bad: list[Problem] = []

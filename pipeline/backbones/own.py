@@ -14,6 +14,8 @@ ENTRY_POINTS = "vidlang.backbones"
 
 @dataclass(frozen=True)
 class OwnBackbone:
+    """A network of your own, which `extract` takes in place of a backbone's name."""
+
     name: str
     build: Callable[[], nn.Module]
     """Gives the network with its weights loaded: uint8 RGB `(rows, window, size, size, 3)` to `(rows, width)`."""

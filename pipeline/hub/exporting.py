@@ -160,6 +160,7 @@ def _required(checkpoint: Checkpoint | None, path: Location) -> Checkpoint:
 
 
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, best: bool = False) -> SavedModel:
+    """Write a run's newest checkpoint, or its best, as safetensors with a config, a tokeniser and a model card."""
     (found, progress), facts = _find(run, best), {}
     if isinstance(found, Checkpoint):
         facts = {"steps": found.loop.step, "records in its training set": found.fields["run"]["shards"]["records"]}

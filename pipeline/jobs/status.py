@@ -50,6 +50,7 @@ class RunStatus:
 
 
 def status(run: str | os.PathLike[str]) -> RunStatus:
+    """How a run is doing, read from its folder alone."""
     folder = RunFolder(Path(run).expanduser().resolve())
     if (config := folder.read_config()) is None:
         if folder.is_locked():

@@ -122,6 +122,8 @@ class EncoderLayer(Layer):
 
 
 class Encoder(nn.Module):
+    """A stack of transformer layers over sequences without padding."""
+
     in_buckets: Callable[[Any, Tensor, AttentionMask], Tensor] | None = None
     """A caller's own way to run a layer on all tokens, for training at a few fixed shapes. `train` does not set it."""
 
@@ -183,6 +185,7 @@ def feedforward_flops(config: TransformerConfig, tokens: int) -> int:
 
 
 def initialise_like_bert(module: nn.Module, std: float = BERT_STD) -> None:
+    """For `nn.Module.apply`: normal weights for linear layers and embeddings, and zero biases."""
     if isinstance(module, nn.Linear | nn.Embedding):
         nn.init.normal_(module.weight, std=std)
     if isinstance(module, nn.Linear) and module.bias is not None:

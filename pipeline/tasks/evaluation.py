@@ -35,6 +35,8 @@ _DECIMALS = 4
 
 @dataclass(frozen=True)
 class Result:
+    """What `evaluate` returns. docs/tasks.md describes each field."""
+
     scores: dict[str, float]
     chance: dict[str, float]
     queries: int
@@ -145,6 +147,7 @@ def evaluate(
 
 
 def evaluate_retrieval(model: Location, shards: Location, **options: Any) -> Result:
+    """`evaluate` for the task `retrieval`."""
     return evaluate("retrieval", model, shards, **options)
 
 

@@ -121,6 +121,7 @@ class Packing:
 
 
 def pack(arrays: Sequence[np.ndarray]) -> tuple[Tensor, Packing]:
+    """Concatenate sequences without padding. The `Packing` says where each one lies."""
     return torch.from_numpy(np.concatenate(arrays)), Packing.of([len(array) for array in arrays])
 
 
