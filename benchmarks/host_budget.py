@@ -110,7 +110,7 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
         "model": model,
         "stage": stage,
         "records": recipe.stages[stage].global_batch_size / RANKS,
-        "passes": steps[0].passes,
+        "passes": steps[0].micro_batches,
         "budget_seconds": budget,
         "host_seconds": sum(phases.values()),
         "host_over_budget": sum(phases.values()) / budget,

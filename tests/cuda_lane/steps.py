@@ -20,7 +20,7 @@ class Step:
     seconds: dict[str, float]
     """By phase: loop, forward, backward and update."""
     flops: int
-    passes: int
+    micro_batches: int
     objectives: tuple[str, ...]
     ends_stage: bool
 
