@@ -17,13 +17,15 @@ DEFAULT_DECODER = "pyav"
 def open_video(file: BinaryIO, decoder: str = DEFAULT_DECODER) -> Video:
     """Open a seekable file whose first byte is the video's. Use the result as a context manager.
 
-    A JPEG or PNG opens as a video of one frame, whatever the decoder.
+    A still picture opens as a video of one frame, whatever the decoder.
     Unreadable content raises `BadSample`. An exception from the file's own `read` or `seek` comes out unchanged.
     """
     if decoder not in DECODERS:
         raise UserError(f"unknown decoder {decoder!r}; use one of {', '.join(DECODERS)}")
     try:
-        return PyAVVideo(file) if decoder == "pyav" else DecordVideo(file)
+        if decoder == "decord" and not (video := DecordVideo(file)).is_turned:
+            return video
+        return PyAVVideo(file)
     except BadSample:
         if not is_picture(file):  # Asked only now, as asking first would cost every remote video a request.
             raise

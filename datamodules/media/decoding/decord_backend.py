@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from datamodules.core.errors import BadSample, UserError
+from datamodules.media.decoding.orientation import UPRIGHT
 from datamodules.media.decoding.selection import has_timed_packets
 from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.source import Source
@@ -30,6 +31,8 @@ class DecordVideo(Video):
             if not all(0 <= entry.pos <= source.size - entry.size for entry in entries):
                 raise BadSample("corrupt: the index points outside the file")
             self._ticks = _frame_ticks(track)
+            self.is_turned = track.orientation != UPRIGHT or "rotate" in map(str.lower, track.stream.metadata)
+            """decord gets these wrong: it mirrors nothing, turns by exact quarters only, and obeys an obsolete tag."""
         self._track = track
         self.info = track.info
 

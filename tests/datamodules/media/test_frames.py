@@ -122,12 +122,25 @@ def test_rotation_leaves_the_times_of_uneven_reordered_frames(decoder, degrees):
         assert numbers_in(video.frames_at(times, 32)) == numbers_on_screen(kind, times)
 
 
-def test_mirrored_video_comes_out_as_displayed():
+@each_decoder
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+@pytest.mark.parametrize(("degrees", "mirrored"), [(0, True), (90, True), (180, True), (-90, True), (88, False)])
+def test_mirrored_or_nearly_turned_video_comes_out_as_displayed(decoder, container, degrees, mirrored):
     stored = np.zeros((2, 32, 32, 3), dtype=np.uint8)
     stored[:, :16, :8] = 255
-    content = encode(stored, prepare=lambda stream: stream.set_display_rotation(90, hflip=True))
-    with open_video(io.BytesIO(content)) as video:
-        np.testing.assert_allclose(video.frames_at([0], 32)[0], np.rot90(stored[0])[:, ::-1], atol=30)
+    content = encode(stored, container, prepare=lambda stream: stream.set_display_rotation(degrees, hflip=mirrored))
+    displayed = np.rot90(stored[0], round(degrees / 90))[:, :: -1 if mirrored else 1]
+    with open_video(io.BytesIO(content), decoder) as video:
+        np.testing.assert_allclose(video.frames_at([0], 32)[0], displayed, atol=30)
+
+
+@each_decoder
+def test_a_rotate_tag_without_a_display_matrix_turns_nothing(decoder):
+    stored = np.zeros((2, 32, 32, 3), dtype=np.uint8)
+    stored[:, :16, :8] = 255
+    content = encode(stored, "matroska", prepare=lambda stream: stream.metadata.update(rotate="90"))
+    with open_video(io.BytesIO(content), decoder) as video:
+        np.testing.assert_allclose(video.frames_at([0], 32)[0], stored[0], atol=30)
 
 
 def test_wide_pixels_widen_the_picture():
