@@ -10,13 +10,14 @@ import numpy as np
 
 from datamodules.core.errors import BadSample
 from datamodules.core.limits import require_resolution
-from datamodules.media.source import PICTURE_SIGNATURES, Source
+from datamodules.media.source import Source
 from datamodules.media.video import Video, VideoInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-PICTURE_EXTENSIONS = frozenset({"jpg", "jpeg", "png"})
+PICTURE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp", "bmp", "ppm", "pgm", "pbm"})
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM")
 # So brief that a picture is one row at any rate of features.
 _FPS = 25.0
 _JPEG_QUALITY = 92
@@ -25,18 +26,18 @@ _EXIF_ORIENTATION = 0x0112
 
 
 def is_picture(file: BinaryIO) -> bool:
-    return Source(file).bytes_at(0, 4).startswith(PICTURE_SIGNATURES)
+    return Source(file).is_picture()
 
 
 class Picture(Video):
-    """A JPEG or PNG, decoded in full on opening. Of an animated PNG, the first frame."""
+    """A JPEG, PNG, WebP, BMP or PPM, decoded in full on opening. Of an animated one, the first frame."""
 
     def __init__(self, file: BinaryIO) -> None:
         from PIL import Image, ImageOps
 
         self._content = Source(file).whole()
         try:
-            stored = Image.open(io.BytesIO(self._content), formats=["JPEG", "PNG"])
+            stored = Image.open(io.BytesIO(self._content), formats=_FORMATS)
             require_resolution(*stored.size)
             stored.load()
             upright = stored.getexif().get(_EXIF_ORIENTATION, 1) == 1
@@ -44,10 +45,10 @@ class Picture(Video):
         except BadSample:
             raise
         except Image.UnidentifiedImageError as error:
-            raise BadSample("not a JPEG or PNG picture") from error
+            raise BadSample("not a JPEG, PNG, WebP, BMP or PPM picture") from error
         except Exception as error:  # Pillow's parsers raise many types. They read only memory, so the bytes are bad.
             raise BadSample(f"the picture cannot be decoded: {error}") from error
-        self.extension = "png" if stored.format == "PNG" else "jpg"
+        self.extension = "jpg" if stored.format in ("JPEG", "MPO") else str(stored.format).lower()
         if self.extension == "jpg":
             _require_end_marker(self._content)
         self._is_plain_jpeg = self.extension == "jpg" and upright and stored.mode in ("RGB", "L")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
@@ -22,7 +23,7 @@ _OPEN_OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif,flv,mpegts,mpeg,asf,ogg,wav,flac,mp3,aac",
     "protocol_whitelist": "none",
 }
-PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+_PICTURE_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s", re.DOTALL)
 
 
 class Source:
@@ -50,6 +51,9 @@ class Source:
             while len(data) < count and (more := self._file.read(count - len(data))):
                 data += more
         return data
+
+    def is_picture(self) -> bool:
+        return _PICTURE_SIGNATURE.match(self.bytes_at(0, 12)) is not None
 
     def whole(self) -> bytes:
         require_size(self.size)
@@ -110,7 +114,7 @@ class Source:
                 return av.open(self, "r", container_options=options, metadata_errors="ignore")
             except av.error.ArgumentError as error:  # how FFmpeg reports a format outside the whitelist
                 self.raise_failure()
-                if self.bytes_at(0, 4).startswith(PICTURE_SIGNATURES):
+                if self.is_picture():
                     raise BadSample("a still picture, not a video") from error
                 raise BadSample("not a self-contained video file in a supported format") from error
 

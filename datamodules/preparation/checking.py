@@ -17,6 +17,7 @@ from datamodules.io import storage
 from datamodules.media import PICTURE_EXTENSIONS, SOUND_EXTENSIONS, probe, sound_seconds
 from datamodules.media.picture import is_picture
 from datamodules.preparation.tally import Spread, Tally
+from datamodules.shards.folders import ForeignFolder
 from datamodules.shards.foreign import ForeignRecord
 from datamodules.shards.format.manifest import BOX_WIDTH, Extractor
 from datamodules.shards.format.writer import Problem
@@ -114,9 +115,10 @@ def _jobs(shard_set: ShardSet, bad: list[Problem]) -> Iterator[_Job]:
         cut = {stored.key for stored in records if max(map(sum, stored.members.values()), default=0) > size}
         if fault and not cut:
             bad.append(Problem(entry.name, f"it {fault}"))
+        streams = folder.streams if isinstance(folder, ForeignFolder) else folder.manifest.streams
         for stored in records:
             if stored.key not in cut:
-                yield _Job(stored.alone(), folder.has_media, folder.manifest.streams)
+                yield _Job(stored.alone(), folder.has_media, streams)
             elif fault == MISSING:
                 bad.append(Problem(stored.key, f"{entry.name} is missing"))
             else:
@@ -128,9 +130,11 @@ def _check_record(job: _Job) -> _Measured | Problem:
     stored = job.stored.alone()
     try:
         if isinstance(stored, ForeignRecord):
-            measured, picture = _measure(stored.record), is_picture(stored.video_file())
-            if not stored.captions:
+            measured, picture = _measure(stored.record), job.has_media and is_picture(stored.video_file())
+            if not stored.record.is_annotated:
                 raise BadSample("it has no captions")
+            for name, extractor in job.streams.items():
+                _check_stream(stored, name, extractor)
         else:
             picture = not PICTURE_EXTENSIONS.isdisjoint(stored.members)
             with waiting_for_storage():

@@ -4,7 +4,7 @@ import math
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from datamodules.core.limits import require_duration, require_size
 from datamodules.core.record import Source
 from datamodules.formats.common.files import list_files
 from datamodules.io.absence import is_failure_of_storage, source_away
+from datamodules.media.arrays import entry_of, fault_of, read_rows
 from datamodules.preparation.media_files import Loaded
 from datamodules.preparation.video_ids import FEATURE_EXTENSIONS, NameIndex
 from datamodules.shards.format.job import Facts
@@ -128,7 +129,7 @@ class _Collection:
             with _open(self.location) as entries:
                 return sorted(entries)
         except Exception as error:  # Parsers of zip, NumPy and HDF5 raise many types.
-            raise UserError(f"{self.location} {_fault(error)}; check that it is complete") from error
+            raise UserError(f"{self.location} {fault_of(error)}; check that it is complete") from error
 
     def find(self, spelling: str) -> str | None:
         names = self._index.find(spelling)
@@ -164,40 +165,9 @@ class _Collection:
 
     def read(self, name: str) -> np.ndarray:
         """Finite fp16 `(rows, width)`."""
-        try:
-            if self._is_folder:
-                values = self._only_array(_open(self.location / name))
-            else:
-                values = self._only_array(_entry(self._entries, name))
-        except BadSample:
-            raise
-        except Exception as error:  # As above.
-            raise BadSample(f"its features {_fault(error)}") from error
-        shape = values.shape
-        # Pooling leaves axes of length one, and a lone vector stands for a short clip.
-        values = (
-            values[None]
-            if values.ndim == 1
-            else values.squeeze(tuple(a for a in range(1, values.ndim) if shape[a] == 1))
+        return read_rows(
+            lambda: _open(self.location / name) if self._is_folder else entry_of(self._entries, name), self._array
         )
-        if values.ndim != 2 or not values.size:
-            raise BadSample(f"its features have the shape {shape}, not (rows, width)")
-        with np.errstate(over="ignore"):
-            halves = values.astype(np.float16)
-        if not np.isfinite(halves).all():
-            raise BadSample("its features " + ("do not fit in fp16" if np.isfinite(values).all() else "are not finite"))
-        return halves
-
-    def _only_array(self, found: Any) -> np.ndarray:
-        if isinstance(found, Mapping):
-            names = sorted(found)
-            if self._array not in names and (self._array or len(names) != 1):
-                raise BadSample(f"its features hold the arrays {names[:8]}; choose one with --array")
-            found = _entry(found, self._array or names[0])
-        if isinstance(found, Mapping) or found.dtype.kind not in "fiu":
-            raise BadSample("its features are not an array of numbers")
-        require_size(found.nbytes)
-        return np.asarray(found)
 
     def usual_width(self, workers: int | None, deadline: float) -> int:
         """The commonest among some of the videos, so that one odd file does not condemn the rest."""
@@ -226,16 +196,3 @@ def _open(path: Path) -> Any:
     import h5py
 
     return h5py.File(path, "r", locking=False)  # Cluster file systems often have no locks.
-
-
-def _entry(entries: Any, name: str) -> Any:
-    if isinstance(entries, np.lib.npyio.NpzFile) and entries.zip:  # It unpacks an entry at once.
-        require_size(entries.zip.getinfo(f"{name}.npy").file_size)
-    return entries[name]
-
-
-def _fault(error: Exception) -> str:
-    # NumPy's own message would advise unpickling.
-    if "pickle" in str(error) or "Python objects" in str(error):
-        return "cannot be read as plain numbers, and pickled objects are never loaded"
-    return f"cannot be read ({error})"

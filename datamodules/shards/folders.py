@@ -7,8 +7,8 @@ import logging
 import random
 import statistics
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from functools import partial
@@ -23,11 +23,19 @@ from datamodules.io import storage
 from datamodules.io.outages import in_threads
 from datamodules.io.storage import Stat
 from datamodules.media import VideoInfo, open_video
-from datamodules.shards.foreign import ForeignRecord, KeptIndex, Summary
+from datamodules.shards.foreign import ASSUMED_RATE, ForeignRecord, KeptIndex, Summary
 from datamodules.shards.format.index import ShardIndex, index_location, parse_index
 from datamodules.shards.format.job import UNFINISHED_NAME
-from datamodules.shards.format.manifest import MANIFEST_NAME, Extractor, Manifest, ShardEntry, VideoSummary
+from datamodules.shards.format.manifest import (
+    AUTHORS_WEIGHTS,
+    MANIFEST_NAME,
+    Extractor,
+    Manifest,
+    ShardEntry,
+    VideoSummary,
+)
 from datamodules.shards.format.writer import Problem
+from datamodules.shards.grouping import STREAM, Kind
 from datamodules.shards.ordering.order import MAX_LANES, WINDOW_SHARDS
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.stores import MISSING, Store
@@ -191,6 +199,7 @@ class ForeignFolder(ShardFolder):
     def __init__(self, store: Store, names: list[str]) -> None:
         self._summaries = _summaries(store, names)
         super().__init__(store, Manifest([s.entry(name) for name, s in self._summaries.items()]), "")
+        self._kinds = {summary.kind for summary in self._summaries.values() if summary.records}
         faults = [f"{name} {summary.fault}" for name, summary in self._summaries.items() if summary.fault]
         if left_out := sum(summary.left_out for summary in self._summaries.values()):
             faults.insert(0, f"{left_out} of the records cannot be used")
@@ -202,8 +211,12 @@ class ForeignFolder(ShardFolder):
     @lazy
     def video(self) -> VideoSummary | None:
         """Of the first few records."""
-        places = ((name, number) for name, entry in self.entries.items() for number in range(entry.records))
-        records = (self.read(*place) for place in islice(places, _PROBED_RECORDS))
+        if "visual" not in self._kinds:
+            if self._kinds == {"features"} and not self.streams:
+                reason = _width_of(next(self._first_records("features")))
+                raise UserError(f"none of the first records of {self.location} can be used: {reason}")
+            return None
+        records = self._first_records("visual")
         infos = [info for info in ordered_map(_info_of, records, workers=1) if isinstance(info, VideoInfo)]
         if not infos:
             raise UserError(f"none of the first records of {self.location} has a readable video; run `vidlang check`")
@@ -211,9 +224,30 @@ class ForeignFolder(ShardFolder):
         with_audio = sum(info.has_audio for info in infos)
         return VideoSummary(short_side, statistics.median_low(info.fps for info in infos), with_audio, reencoded=False)
 
+    @lazy
+    def streams(self) -> dict[str, Extractor]:  # type: ignore[override]
+        """Arrays count only if no record has anything else. Their width is the commonest among the first few."""
+        records = self._first_records("features") if self._kinds == {"features"} else ()
+        if not (widths := Counter(width for width in map(_width_of, records) if isinstance(width, int))):
+            return {}
+        log.warning(
+            f"the arrays in {without_secrets(self.location)} are taken for features at {ASSUMED_RATE:g} row a second; "
+            "to give their extractor and rate, convert the tars with `vidlang prepare webdataset`"
+        )
+        return {STREAM: Extractor(STREAM, AUTHORS_WEIGHTS, widths.most_common(1)[0][0], ASSUMED_RATE)}
+
+    @property
+    def has_sound(self) -> bool:
+        return "sound" in self._kinds or super().has_sound
+
     @property
     def has_media(self) -> bool:
-        return True
+        return self._kinds != {"features"}
+
+    def _first_records(self, kind: Kind) -> Iterator[StoredRecord]:
+        tars = ((name, summary) for name, summary in self._summaries.items() if summary.kind == kind)
+        places = ((name, number) for name, summary in tars for number in range(summary.records))
+        return (self.read(*place) for place in islice(places, _PROBED_RECORDS))
 
     def tar(self, name: str) -> Tar:
         return self.store.tar(name, "", self._summaries[name].stat)
@@ -249,6 +283,15 @@ def _summaries(store: Store, names: list[str]) -> dict[str, Summary]:
         with closing(in_threads(index, new, threads)) as made:
             found.update(with_progress(made, "Indexing", len(new)))
     return {name: found[name] for name in names}
+
+
+def _width_of(stored: StoredRecord) -> int | str:
+    """Or else why the record cannot be used."""
+    try:
+        _ = stored.record
+        return stored.features(STREAM).shape[1]
+    except BadSample as error:
+        return str(error)
 
 
 def _info_of(stored: StoredRecord) -> VideoInfo | None:

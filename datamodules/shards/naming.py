@@ -13,7 +13,7 @@ from datamodules.shards.stores import PipeStore, Store
 
 _SEPARATOR = re.compile(r"::(?![\da-fA-F:]*\])")  # Not that of an IPv6 address.
 _WEIGHT = re.compile(r"\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*\*\s*(.*)", re.DOTALL)
-_PREPARED_NAME = re.compile(r"(?<![\w.-])shard-\d{6}\.tar(?![\w.-])")
+_PREPARED_NAME = re.compile(r"(?<![\w.-])shard-\d{6}(?:-\d{3,})?\.tar(?![\w.-])")
 
 
 class Dataset(NamedTuple):
@@ -59,8 +59,8 @@ def stores_in(pattern: str) -> list[tuple[Store, str | None]]:
         path, signature = storage.split_query(typed)
         if not path.endswith(".tar") and signature.endswith(".tar"):  # The query names the file: get?file=0.tar
             path, signature = typed, ""
-        if path.endswith((".tar.gz", ".tgz")):
-            raise UserError(f"{path} is compressed; unpack it, or read it as 'pipe:gunzip -c {pattern}'")
+        if path.endswith((".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")):
+            raise UserError(f"{path} is compressed; unpack it, or convert it with `vidlang prepare webdataset`")
         folder, name = posixpath.split(path) if path.endswith(".tar") else (path, None)
         if folder not in stores:
             stores[folder] = Store(storage.absolute(folder) + signature)

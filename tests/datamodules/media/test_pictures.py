@@ -29,7 +29,7 @@ def whole(content, size=80):
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "PPM"])
 def test_a_picture_is_a_silent_video_of_one_frame(format, decoder):
     file = io.BytesIO(saved(PIXELS, format))
     with open_video(file, decoder) as video:
@@ -67,7 +67,10 @@ def test_a_picture_that_is_cut_short_or_ends_in_zeros_is_refused(format):
             open_video(io.BytesIO(damaged))
 
 
-@given(format=st.sampled_from(["JPEG", "PNG"]), damage=st.dictionaries(st.integers(-300, 700), st.integers(0, 255)))
+@given(
+    format=st.sampled_from(["JPEG", "PNG", "WEBP", "BMP", "PPM"]),
+    damage=st.dictionaries(st.integers(-300, 700), st.integers(0, 255)),
+)
 def test_random_damage_raises_nothing_but_bad_sample(format, damage):
     content = bytearray(saved(NOISE, format))
     for position, value in damage.items():
