@@ -1,4 +1,4 @@
-"""BERT's output heads."""
+"""BERT's output heads, and the pooling that comes before or after a head."""
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +8,26 @@ from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
 from pipeline.layers.vocabulary import word_scores
 
+_FUSIONS = {"mean": torch.mean, "max": torch.amax, "logsumexp": torch.logsumexp}
+
+
+def fuse_clips(logits: Tensor, fusion: str) -> Tensor:
+    """`(videos, clips, classes)` to `(videos, classes)`, by `mean`, `max` or `logsumexp`."""
+    return _FUSIONS[fusion](logits, 1)
+
 
 def fuse_logits(logits: Tensor, clips: Packing, fusion: str) -> Tensor:
-    """`(videos, classes)` from the flat logits of each video's clips, by `mean`, `max` or `logsumexp`."""
-    if fusion == "mean":
-        return clips.mean(logits)
-    padded = clips.pad(logits.float()).masked_fill(~clips.real[:, :, None], -torch.inf)
-    return padded.amax(1) if fusion == "max" else padded.logsumexp(1)
+    """The same from flat logits, for videos with different numbers of clips."""
+    return clips.mean(logits) if fusion == "mean" else fuse_clips(_padded_scores(logits, clips), fusion)
+
+
+def attention_pool(states: Tensor, scores: Tensor, packing: Packing) -> Tensor:
+    """fp32 `(sequences, width)`: each sequence's states, weighted by the softmax of their `(tokens, 1)` scores."""
+    return (_padded_scores(scores, packing).softmax(1) * packing.pad(states)).sum(1)
+
+
+def _padded_scores(scores: Tensor, packing: Packing) -> Tensor:
+    return packing.pad(scores.float()).masked_fill(~packing.real[:, :, None], -torch.inf)
 
 
 class TiedHead(nn.Module):

@@ -7,32 +7,27 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.workers.loading import to_device
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead, TransformHead
 from pipeline.layers.kernels.dropout import Dropout
 from pipeline.layers.kernels.masks import AttentionMask
-from pipeline.layers.kernels.packing import Packing, pack
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.runtime.execution import count_flops
 from pipeline.layers.runtime.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import Encoder, LayerNorm, layer_flops
-from pipeline.models.actbert.batch import WHOLE_FRAME, ActBERTBatch, RegionInputs
+from pipeline.models.actbert.batch import WHOLE_FRAME, ActBERTBatch
 from pipeline.models.actbert.config import PUBLISHED_REGION_CLASSES, PUBLISHED_REGION_FEATURE_WIDTH, ActBERTConfig
 from pipeline.models.actbert.layout import Tangle, one_token_each
-from pipeline.models.actbert.reader import ClipWithRegions
 from pipeline.models.actbert.tangled import TangledBlock
-from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.base import Losses, Work
 from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.scoring import RanksByMatch
 from pipeline.objectives.completion import classification_loss, word_loss
 from pipeline.objectives.masked_objects import masked_object_loss
-
-_PAIRS_AT_ONCE = 512
 
 
 class States(NamedTuple):
@@ -93,7 +88,8 @@ class MatchHead(nn.Module):
         return self.classifier(self.dropout(text * region + action)).float()
 
 
-class ActBERT(Network):
+class ActBERT(RanksByMatch):
+    architecture = "actbert"
     config: ActBERTConfig
 
     def __init__(self, config: ActBERTConfig, vocabulary_size: int, feature_width: int) -> None:
@@ -151,20 +147,6 @@ class ActBERT(Network):
         if "match" in objectives:
             losses["match"] = classification_loss(self.match_head(states, batch.tangle), batch.matches)
         return Losses(losses, {})
-
-    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[ClipWithRegions]) -> Tensor:
-        (video, frames), regions = pack([clip.video for clip in clips]), RegionInputs.of([c.regions for c in clips])
-        video, positions, features, boxes = to_device((video, frames, regions.features, regions.boxes), self.device)
-        visual = self.action_encoder.embed(self.features(video), positions), self.region_encoder.embed(features, boxes)
-        chunk, scores = max(1, _PAIRS_AT_ONCE // len(clips)), []
-        for first in range(0, len(texts), chunk):
-            ids, text = pack(texts[first : first + chunk])
-            pairs = torch.arange(text.sequences * len(clips))
-            tangle = Tangle.of(text, frames, regions.packing, pairs // len(clips), pairs % len(clips))
-            ids, mask, tangle = to_device((ids, AttentionMask.full(text), tangle), self.device)
-            logits = self.match_head(self.entangle(States(self.read_text(ids, mask), *visual), tangle), tangle)
-            scores.append(logits[:, 0] - logits[:, 1])
-        return torch.cat(scores).view(len(texts), len(clips))
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """Plain pairs have no regions, so each clip gets a blank global one. The actions stand for the frames."""

@@ -14,4 +14,7 @@ class CBTDownstream(Downstream):
     remembers_words = False
 
     def match(self, network: Any, inputs: Inputs) -> Tensor:
-        return network.pair_scores(inputs.pairs, network.video_encoder(network.features(inputs.video), inputs.frames))
+        return network.pair_scores(inputs.pairs, self.video_states(network, inputs))
+
+    def precompute_video(self, network: Any, inputs: Inputs) -> Tensor:
+        return network.video_encoder(network.features(inputs.video), inputs.frames)

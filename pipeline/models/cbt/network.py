@@ -3,23 +3,21 @@
 Where VideoBERT quantises frames and takes a softmax, CBT keeps the features and contrasts them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.workers.loading import to_device
 from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
 from pipeline.layers.kernels.masks import AttentionMask
-from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import Encoder, Subset
 from pipeline.models.cbt.batch import CBTBatch
 from pipeline.models.cbt.config import CBTConfig
-from pipeline.models.common.base import Losses, Network, Work
-from pipeline.models.common.pairs import Pairs, PairStates, score_in_chunks
+from pipeline.models.common.base import Losses, Work
+from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.scoring import RanksByMatch
 from pipeline.objectives.completion import classification_loss, masked_frame_nce
 
 
@@ -34,7 +32,8 @@ class VisualTransformer(nn.Module):
         return self.encoder(self.placement(self.projection(features), mask.queries.position), mask)
 
 
-class CBT(Network):
+class CBT(RanksByMatch):
+    architecture = "cbt"
     config: CBTConfig
 
     def __init__(self, config: CBTConfig, vocabulary_size: int, feature_width: int) -> None:
@@ -66,14 +65,6 @@ class CBT(Network):
             rows = batch.own_texts.select(scores.flatten(0, 1))
             losses.by_group["align"] = classification_loss(rows, batch.own_texts)
         return losses
-
-    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[np.ndarray]) -> Tensor:
-        video, rows = pack(clips)
-        video, mask = to_device((video, AttentionMask.full(rows)), self.device)
-        frames = self.video_encoder(self.features(video), mask)
-        return score_in_chunks(
-            texts, [len(c) for c in clips], self.device, lambda pairs: self.pair_scores(pairs, frames)
-        )
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         frames = self.video_encoder(features.masked_fill(pairs.hidden, 0), pairs.frames)

@@ -3,30 +3,27 @@
 A video is a few such clips, each scored alone. Departures from the authors' code are in docs/models/clipbert.md.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.workers.loading import to_device
 from pipeline.layers.appending import append_rows
 from pipeline.layers.embeddings import TextEncoder
-from pipeline.layers.heads import TiedHead
+from pipeline.layers.heads import TiedHead, fuse_clips
 from pipeline.layers.joining import Joint
 from pipeline.layers.kernels.dropout import Dropout
-from pipeline.layers.kernels.packing import Packing, pack
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.runtime.execution import by_rows, count_flops
 from pipeline.layers.transformer import LayerNorm, Subset
 from pipeline.models.clipbert.batch import ClipBERTBatch
 from pipeline.models.clipbert.cnn import GridCNN, frame_flops
-from pipeline.models.clipbert.config import ClipBERTConfig, Fusion
-from pipeline.models.common.base import Losses, Network, Work
-from pipeline.models.common.pairs import Pairs, PairStates, score_in_chunks
+from pipeline.models.clipbert.config import ClipBERTConfig
+from pipeline.models.common.base import Losses, Work
+from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.scoring import RanksByMatch
 from pipeline.objectives.completion import classification_loss, word_loss
-
-_PIXELS_AT_ONCE = 2**22
 
 
 class GridEmbedding(nn.Module):
@@ -63,14 +60,8 @@ class MatchHead(nn.Module):
         return self.classifier(torch.tanh(self.pooler(first_states))).float()
 
 
-def fuse_clips(logits: Tensor, fusion: Fusion) -> Tensor:
-    """`(pairs, clips, classes)` to `(pairs, classes)`."""
-    if fusion == "mean":
-        return logits.mean(1)
-    return logits.amax(1) if fusion == "max" else logits.logsumexp(1)
-
-
-class ClipBERT(Network):
+class ClipBERT(RanksByMatch):
+    architecture = "clipbert"
     config: ClipBERTConfig
 
     def __init__(self, config: ClipBERTConfig, vocabulary_size: int, feature_width: int) -> None:
@@ -106,20 +97,6 @@ class ClipBERT(Network):
             fused = fuse_clips(logits.unflatten(0, batch.first_rows.shape), self.config.clip_fusion)
             losses["match"] = classification_loss(fused, batch.matches)
         return Losses(losses, {})
-
-    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[np.ndarray]) -> Tensor:
-        """The log-odds of a match, from the fused logits of each video's short clips. The CNN sees each clip once."""
-        video, counts = pack(clips)[0], [len(one) for one in clips]
-        pieces = video.split(max(1, _PIXELS_AT_ONCE // video[0, ..., 0].numel()))
-        cells = self.grid_embedding(torch.cat([self.features(to_device(piece, self.device)) for piece in pieces]))
-
-        def match(pairs: Pairs) -> Tensor:
-            return self.match_head(self.encode(pairs.ids, pairs.text.queries, cells, pairs.joint, pairs.joint.firsts))
-
-        chunks = score_in_chunks(texts, [len(cells) // len(video)] * len(video), self.device, match)
-        logits = chunks.view(len(texts), len(video), 2)  # Its rows hold two logits for each pair, in the pairs' order.
-        fused = torch.stack([fuse_clips(one, self.config.clip_fusion) for one in logits.split(counts, 1)], 1)
-        return fused[..., 1] - fused[..., 0]
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """For added objectives, all of a video's short clips make one grid by their mean."""

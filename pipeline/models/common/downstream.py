@@ -16,7 +16,7 @@ from datamodules.core.record import Caption
 from pipeline.layers.decoder import TextDecoder
 from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.kernels.packing import Packing, pack
-from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.pairs import PAIRS_AT_ONCE, Pairs, PairStates
 from pipeline.tokenizer import TextTokenizer
 
 Members = tuple[np.ndarray, np.ndarray]
@@ -65,6 +65,8 @@ class Inputs:
     pairs: Pairs
     side: Any = None
     """Whatever else the architecture reads."""
+    precomputed_video: Tensor | None = None
+    """What `Downstream.precompute_video` gave for these clips. `video` then has its shape but no channels."""
 
 
 class Views(NamedTuple):
@@ -164,8 +166,22 @@ class Downstream:
         return texts.mask.queries.mean(network.get_submodule(self.text_part)(*texts))
 
     def match(self, network: Any, inputs: Inputs) -> Tensor:
-        """`(pairs,)` pre-trained scores."""
+        """`(pairs,)` pre-trained scores. Ranking and fine-tuning both use this."""
         raise NotImplementedError
+
+    def precompute_video(self, network: Any, inputs: Inputs) -> Tensor:
+        """The part of `match` that reads no text, with a row for each row of the video.
+
+        Define it if that part is costly, and read it through `video_states`. Ranking then encodes each clip once.
+        """
+        raise NotImplementedError
+
+    def video_states(self, network: Any, inputs: Inputs) -> Tensor:
+        return self.precompute_video(network, inputs) if inputs.precomputed_video is None else inputs.precomputed_video
+
+    def texts_at_once(self, seen: Sequence[Seen]) -> int:
+        """How many texts ranking gives to one call of `match`, each paired with all of these clips."""
+        return PAIRS_AT_ONCE // len(seen)
 
     def memory_layout(self, inputs: Inputs) -> Packing:
         return (inputs.pairs.joint.mask if self.remembers_words else inputs.frames).queries

@@ -15,7 +15,7 @@ from pipeline.layers.joining import Joint
 from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.kernels.packing import Packing, pack
 
-_PAIRS_AT_ONCE = 512
+PAIRS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class DualEncoder(Protocol):
 
 @runtime_checkable
 class PairRanker(Protocol):
-    """Scores a text only together with a clip."""
+    """Scores a text only together with a clip. `RanksByMatch` derives this from a Downstream."""
 
     def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[Any]) -> Tensor:
         """`(texts, clips)`, higher for a better match, from `[CLS] words [SEP]` ids and what its reader gives."""
@@ -110,9 +110,9 @@ class PairRanker(Protocol):
 def score_in_chunks(
     texts: Sequence[np.ndarray], frame_counts: Sequence[int], device: torch.device, score: Callable[[Pairs], Tensor]
 ) -> Tensor:
-    """`(texts, clips)` from `score`, which gets every clip with a few texts at a time and gives `(pairs,)`."""
+    """For a `score_pairs` of your own. `score` gets every clip with a few texts at a time, and gives `(pairs,)`."""
     clips = len(frame_counts)
-    chunk, scores = max(1, _PAIRS_AT_ONCE // clips), []
+    chunk, scores = max(1, PAIRS_AT_ONCE // clips), []
     for first in range(0, len(texts), chunk):
         some = texts[first : first + chunk]
         members = np.repeat(np.arange(len(some)), clips), np.tile(np.arange(clips), len(some))

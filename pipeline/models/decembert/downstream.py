@@ -13,6 +13,9 @@ from pipeline.models.common.downstream import CausalDownstream, Inputs, Members,
 from pipeline.models.common.pairs import PairStates
 from pipeline.models.decembert.batch import NARRATION_TYPE, Sequences
 
+_SEQUENCES_AT_ONCE = 128
+"""Few, because dense captions make them long."""
+
 
 class DeCEMBERTDownstream(CausalDownstream):
     match_parts = ("match_head",)
@@ -24,7 +27,7 @@ class DeCEMBERTDownstream(CausalDownstream):
 
     def encode(self, network: Any, inputs: Inputs) -> PairStates:
         joint = inputs.side.joint
-        states, _ = network.encode(self._frames(network, inputs), inputs.side)
+        states, _ = network.encode(self.video_states(network, inputs), inputs.side)
         frames, _, words = joint.split(states)
         return PairStates(words, frames, joint.mask.queries.mean(states))
 
@@ -36,6 +39,12 @@ class DeCEMBERTDownstream(CausalDownstream):
     def match(self, network: Any, inputs: Inputs) -> Tensor:
         return network.match_head(self.encode(network, inputs).summary).float().diff().squeeze(1)
 
+    def precompute_video(self, network: Any, inputs: Inputs) -> Tensor:
+        return network.video_encoder(network.features(inputs.video), inputs.frames)
+
+    def texts_at_once(self, seen: Sequence[Seen]) -> int:
+        return _SEQUENCES_AT_ONCE // len(seen)
+
     def prefix_lengths(self, inputs: Inputs) -> list[Tensor]:
         """The frames, then their dense captions."""
         frames = inputs.frames.queries.lengths
@@ -44,13 +53,10 @@ class DeCEMBERTDownstream(CausalDownstream):
     def embed_prefix(self, network: Any, inputs: Inputs) -> Tensor:
         sequences, dense = inputs.side, slice(len(inputs.side.joint.part_rows[1]))
         words = network.embed_words(sequences.ids[dense], sequences.positions[dense], sequences.types[dense])
-        return torch.cat([self._frames(network, inputs), words])
+        return torch.cat([self.video_states(network, inputs), words])
 
     def embed_caption(self, network: Any, ids: Tensor, positions: Tensor, prefix_lengths: Tensor) -> Tensor:
         return network.embed_words(ids, positions + prefix_lengths, torch.full_like(ids, NARRATION_TYPE))
 
     def run_layers(self, network: Any, states: Tensor, mask: AttentionMask) -> Tensor:
         return network.run_layers(states, mask, None)[0]
-
-    def _frames(self, network: Any, inputs: Inputs) -> Tensor:
-        return network.video_encoder(network.features(inputs.video), inputs.frames)

@@ -3,31 +3,26 @@
 Departures from the authors' code are listed in docs/models/decembert.md.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.workers.loading import to_device
 from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.kernels.masks import AttentionMask
-from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.runtime.execution import count_flops
 from pipeline.layers.runtime.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm
-from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.base import Losses, Work
 from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.scoring import RanksByMatch
 from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequences
 from pipeline.models.decembert.config import DeCEMBERTConfig
-from pipeline.models.decembert.reader import DescribedClip
 from pipeline.objectives.completion import word_loss
 from pipeline.objectives.constrained_attention import AttentionBlocks, caption_attention, constrained_attention_loss
 from pipeline.objectives.one_hot import one_hot_loss
-
-_SEQUENCES_AT_ONCE = 128
 
 
 class VideoEncoder(nn.Module):
@@ -60,7 +55,8 @@ class WatchedLayer(Layer):
         return states, query, key_value[:, : query.shape[1]]
 
 
-class DeCEMBERT(Network):
+class DeCEMBERT(RanksByMatch):
+    architecture = "decembert"
     config: DeCEMBERTConfig
 
     def __init__(self, config: DeCEMBERTConfig, vocabulary_size: int, feature_width: int) -> None:
@@ -92,30 +88,12 @@ class DeCEMBERT(Network):
         if "mlm" in objectives:
             losses["mlm"] = word_loss(self.word_head, states, batch.words)
         if "match" in objectives:
-            losses["match"] = one_hot_loss(self.match_logits(states, batch.sequences), batch.matches)
+            logits = self.match_head(batch.sequences.joint.mask.queries.mean(states)).float()
+            losses["match"] = one_hot_loss(logits, batch.matches)
         if blocks is not None:
             normalisation = self.config.attention_normalisation
             losses["constrained_attention"] = constrained_attention_loss(attention, blocks, normalisation)
         return Losses(losses, {})
-
-    def match_logits(self, states: Tensor, sequences: Sequences) -> Tensor:
-        return self.match_head(sequences.joint.mask.queries.mean(states)).float()
-
-    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[DescribedClip]) -> Tensor:
-        """The query takes the narration's place, beside each clip's frames and dense captions."""
-        assert self.tokenizer is not None
-        dense, counts = [clip.dense_ids(self.tokenizer) for clip in clips], [len(clip.video) for clip in clips]
-        video, frames = pack([clip.video for clip in clips])
-        video, mask = to_device((video, AttentionMask.full(frames)), self.device)
-        frame_states = self.video_encoder(self.features(video), mask)
-        chunk, scores = max(1, _SEQUENCES_AT_ONCE // len(clips)), []
-        for first in range(0, len(texts), chunk):
-            narration = [text for text in texts[first : first + chunk] for _ in clips]
-            clip_of = np.arange(len(narration)) % len(clips)
-            sequences = to_device(Sequences.of(counts, dense, narration, clip_of), self.device)
-            logits = self.match_logits(self.encode(frame_states, sequences)[0], sequences)
-            scores.append(logits[:, 1] - logits[:, 0])
-        return torch.cat(scores).view(len(texts), len(clips))
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """Without dense captions. A word's position depends on its clip, so it is embedded for each of its pairs."""

@@ -15,6 +15,8 @@ from pipeline.models.hero.batch import Subtitle, Subtitles, filled_rows
 from pipeline.models.hero.subtitles import owners
 from pipeline.objectives.hinge import best_frame_cosine
 
+_QUERIES_AT_ONCE = 512
+
 
 class Timelines(NamedTuple):
     subtitles: Subtitles
@@ -41,14 +43,17 @@ class HERODownstream(Downstream):
         return self.matches([self.sentence()] * len(seen), seen)
 
     def matches(self, texts: Sequence[np.ndarray], seen: Sequence[Seen], members: Members | None = None) -> Inputs:
-        inputs = self.lay_out([text[:-1] for text in texts], seen, members or (np.arange(len(seen)),) * 2)
+        text_of, clip_of = map(torch.tensor, members or (np.arange(len(seen)),) * 2)
+        # A query never joins a clip's frames, so joint sequences for thousands of pairs would be built in vain.
+        inputs = self.lay_out([text[:-1] for text in texts], seen, (np.arange(1),) * 2)
+        pairs = replace(inputs.pairs, text_of=text_of, clip_of=clip_of)
         frames = inputs.frames.queries
-        subtitles = Subtitles.of([self._subtitles(one) for one in seen], frames)
-        return replace(inputs, side=Timelines(subtitles, filled_rows(frames, frames.longest)))
+        subtitles = Subtitles.of(self._subtitles(seen, texts), frames)
+        return replace(inputs, pairs=pairs, side=Timelines(subtitles, filled_rows(frames, frames.longest)))
 
     def pairs(self, texts: Sequence[np.ndarray], seen: Sequence[Seen], members: Members | None = None) -> Inputs:
         text_of, clip_of = members = members or (np.arange(len(seen)),) * 2
-        inputs, spoken = self.lay_out(texts, seen, members), [self._subtitles(one) for one in seen]
+        inputs, spoken = self.lay_out(texts, seen, members), self._subtitles(seen, texts)
         asked = [
             [self._with(line, texts[text][1:]) for line in spoken[clip]]
             for text, clip in zip(text_of.tolist(), clip_of.tolist(), strict=True)
@@ -61,6 +66,9 @@ class HERODownstream(Downstream):
         )
 
     def frame_states(self, network: Any, inputs: Inputs) -> Tensor:
+        return self.video_states(network, inputs)
+
+    def precompute_video(self, network: Any, inputs: Inputs) -> Tensor:
         fused = network.fuse(inputs.side.subtitles, network.features(inputs.video))
         return network.temporal_encoder(fused, inputs.frames)
 
@@ -78,6 +86,10 @@ class HERODownstream(Downstream):
     def match(self, network: Any, inputs: Inputs) -> Tensor:
         return self.match_states(inputs, *self.queries_and_frames(network, inputs))
 
+    def texts_at_once(self, seen: Sequence[Seen]) -> int:
+        """A pair costs only a product, so the number of clips hardly matters."""
+        return _QUERIES_AT_ONCE
+
     def queries_and_frames(self, network: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
         return network.embed_queries(inputs.pairs.ids, inputs.pairs.text), self.frame_states(network, inputs)
 
@@ -91,8 +103,13 @@ class HERODownstream(Downstream):
             return [network.cross_modal_encoder, network.query_encoder]
         return [part for part in super().parts(network, use) if part is not network.frame_masks]
 
-    def _subtitles(self, seen: Seen) -> list[Subtitle]:
-        """Speech without times is one subtitle that owns every frame, as is silence."""
+    def _subtitles(self, seen: Sequence[Seen], texts: Sequence[np.ndarray]) -> list[list[Subtitle]]:
+        """Silence is one subtitle without words, as a query's own subtitle is in training."""
+        separator = texts[0][-1:]
+        return [self._spoken(one) if one.speech else [Subtitle(separator, np.arange(len(one.video)))] for one in seen]
+
+    def _spoken(self, seen: Seen) -> list[Subtitle]:
+        """Speech without times is one subtitle that owns every frame."""
         timed = [line for line in seen.speech if line.start is not None]
         owner = owners(seen.times, np.array([(line.start, line.end) for line in timed])) if timed else np.array([-1])
         lines = [(timed[number].text, np.flatnonzero(owner == number)) for number in np.unique(owner[owner >= 0])]

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
+from pipeline.layers.heads import attention_pool
 from pipeline.layers.joining import Joint
 from pipeline.layers.kernels.dropout import Dropout
 from pipeline.layers.kernels.masks import AttentionMask
@@ -93,8 +94,7 @@ class QueryEncoder(nn.Module):
         tokens = mask.queries
         states = self.placement(self.projection(states), tokens.position)
         states = self.attention(states, states, mask)
-        scores = tokens.pad(self.score(states).float()).masked_fill(~tokens.real[:, :, None], -torch.inf)
-        return (scores.softmax(1) * tokens.pad(states)).sum(1)
+        return attention_pool(states, self.score(states), tokens)
 
     def flops(self, mask: AttentionMask) -> int:
         tokens = mask.queries.tokens

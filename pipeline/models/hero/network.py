@@ -4,27 +4,24 @@ reads the fused frames of the whole clip.
 Departures from the authors' code are listed in docs/models/hero.md.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules.workers.loading import to_device
 from pipeline.layers.heads import TiedHead, TransformHead
 from pipeline.layers.kernels.masks import AttentionMask
-from pipeline.layers.kernels.packing import Packing, pack
+from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.pretrained import TextWeights
-from pipeline.models.common.base import Losses, Network, Work
+from pipeline.models.common.base import Losses, Work
 from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.scoring import RanksByMatch
 from pipeline.models.hero.batch import (
     FRAME_OBJECTIVES,
     FrameView,
     HEROBatch,
-    Subtitle,
     Subtitles,
-    filled_rows,
 )
 from pipeline.models.hero.config import HEROConfig
 from pipeline.models.hero.encoders import (
@@ -39,10 +36,9 @@ from pipeline.models.hero.encoders import (
 from pipeline.objectives.completion import classification_loss, frame_regression, masked_frame_nce, word_loss
 from pipeline.objectives.hinge import HardNegatives, best_frame_cosine, ranking_hinges
 
-_QUERIES_AT_ONCE = 512
 
-
-class HERO(Network):
+class HERO(RanksByMatch):
+    architecture = "hero"
     config: HEROConfig
 
     def __init__(self, config: HEROConfig, vocabulary_size: int, feature_width: int) -> None:
@@ -117,20 +113,6 @@ class HERO(Network):
         scores = best_frame_cosine(queries.flatten(1, 2), frames).unflatten(1, queries.shape[1:3])
         other_videos, other_queries = ranking_hinges(scores, has_queries > 0, config.margin, hard)
         return other_videos + other_queries
-
-    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[np.ndarray]) -> Tensor:
-        """Each clip is one subtitle without words, as a query's own subtitle is in training."""
-        (video, frames), separator = pack(clips), texts[0][-1:]
-        subtitles = Subtitles.of([[Subtitle(separator, np.arange(len(clip)))] for clip in clips], frames)
-        inputs = video, subtitles, AttentionMask.full(frames), filled_rows(frames, frames.longest)
-        video, subtitles, timeline, rows = to_device(inputs, self.device)
-        states = _take(self.temporal_encoder(self.fuse(subtitles, self.features(video)), timeline), rows)
-        scores = []
-        for first in range(0, len(texts), _QUERIES_AT_ONCE):
-            ids, tokens = pack([text[:-1] for text in texts[first : first + _QUERIES_AT_ONCE]])
-            queries = self.embed_queries(*to_device((ids, AttentionMask.full(tokens)), self.device))
-            scores.append(best_frame_cosine(queries, states))
-        return torch.cat(scores)
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """Each pair is a clip with one subtitle. Its summary is the mean of its timeline."""

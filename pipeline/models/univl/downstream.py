@@ -15,8 +15,11 @@ class UniVLDownstream(Downstream):
     def pair_views(self, network: Any, inputs: Inputs) -> Views:
         pairs = inputs.pairs
         words = network.text_encoder(pairs.ids, pairs.text)
-        frames = network.video_encoder(network.features(inputs.video), pairs.frames)
+        frames = self.video_states(network, inputs)
         return Views(network.cross_encoder(words, frames, pairs, pairs.joint, pairs.joint.firsts))
 
     def match(self, network: Any, inputs: Inputs) -> Tensor:
         return network.pair_scorer(self.pair_views(network, inputs).states)
+
+    def precompute_video(self, network: Any, inputs: Inputs) -> Tensor:
+        return network.video_encoder(network.features(inputs.video), inputs.frames)

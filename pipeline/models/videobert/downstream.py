@@ -12,4 +12,8 @@ class VideoBERTDownstream(Downstream):
     match_parts = ("match_head",)
 
     def match(self, network: Any, inputs: Inputs) -> Tensor:
-        return network.match_head(self.encode(network, inputs).summary).float().diff().squeeze(1)
+        states = network.encode_words(inputs.pairs, self.video_states(network, inputs))
+        return network.match_head(states.summary).float().diff().squeeze(1)
+
+    def precompute_video(self, network: Any, inputs: Inputs) -> Tensor:
+        return network.visual_ids(network.features(inputs.video))

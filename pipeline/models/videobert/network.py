@@ -3,28 +3,28 @@
 A pair reads `[CLS] text [>] visual words [SEP]`. Departures from the paper are listed in docs/models/videobert.md.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.layers.embeddings import TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.kernels.masks import AttentionMask
-from pipeline.layers.kernels.packing import pack
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.transformer import Subset
-from pipeline.models.common.base import Losses, Network, Work
-from pipeline.models.common.pairs import Pairs, PairStates, score_in_chunks
+from pipeline.models.common.base import Losses, Work
+from pipeline.models.common.pairs import Pairs, PairStates
+from pipeline.models.common.scoring import RanksByMatch
 from pipeline.models.videobert.batch import OWN_FRAME, SEPARATOR, VideoBERTBatch
 from pipeline.models.videobert.config import VideoBERTConfig
 from pipeline.models.videobert.tree import WordTree
 from pipeline.objectives.completion import classification_loss, word_loss
 
 
-class VideoBERT(Network):
+class VideoBERT(RanksByMatch):
+    architecture = "videobert"
     """The word table holds the tokeniser's words, then `[>]`, then the visual words."""
 
     config: VideoBERTConfig
@@ -67,17 +67,9 @@ class VideoBERT(Network):
             losses["match"] = classification_loss(self.match_head(batch.matches.select(states)), batch.matches)
         return Losses(losses, {})
 
-    def score_pairs(self, texts: Sequence[np.ndarray], clips: Sequence[np.ndarray]) -> Tensor:
-        visual_ids = self.visual_ids(self.features(pack(clips)[0].to(self.device)))
-
-        def log_odds(pairs: Pairs) -> Tensor:
-            return self.match_head(self._encode_pairs(pairs, visual_ids).summary).float().diff().squeeze(1)
-
-        return score_in_chunks(texts, [len(clip) for clip in clips], self.device, log_odds)
-
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """A hidden frame is `[>]`, as only the tokeniser knows the id of `[MASK]`."""
-        return self._encode_pairs(pairs, self.visual_ids(features).masked_fill(pairs.hidden[:, 0], self.separator))
+        return self.encode_words(pairs, self.visual_ids(features).masked_fill(pairs.hidden[:, 0], self.separator))
 
     def pair_flops(self, pairs: Pairs) -> int:
         return self.text_encoder.encoder.flops(pairs.joint.mask)
@@ -110,7 +102,7 @@ class VideoBERT(Network):
         bert = self.text_encoder
         return bert.encoder(bert.placement(bert.words(ids), mask.queries.position, types), mask, keep=keep)
 
-    def _encode_pairs(self, pairs: Pairs, visual_ids: Tensor) -> PairStates:
+    def encode_words(self, pairs: Pairs, visual_ids: Tensor) -> PairStates:
         """Each text's `[SEP]` becomes `[>]`, and one more closes the pair."""
         joint, short = pairs.joint, pairs.joint.mask.queries
         tokens = short.one_longer()

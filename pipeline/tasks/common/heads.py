@@ -1,10 +1,9 @@
 """The new modules that fine-tuning adds."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.layers.heads import fuse_logits
+from pipeline.layers.heads import attention_pool, fuse_logits
 from pipeline.layers.kernels.dropout import Dropout
 from pipeline.layers.transformer import LayerNorm
 from pipeline.models.common.base import Network
@@ -31,8 +30,7 @@ class Classifier(nn.Module):
             return fuse_logits(self.layers(states), packing, self.fusion)
         if self.attention is None:
             return self.layers(packing.mean(states)).float()
-        weights = packing.pad(self.attention(states).float()).masked_fill(~packing.real[:, :, None], -torch.inf)
-        return self.layers((weights.softmax(1) * packing.pad(states)).sum(1)).float()
+        return self.layers(attention_pool(states, self.attention(states), packing)).float()
 
 
 class Projection(nn.Module):

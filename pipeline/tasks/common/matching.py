@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from pipeline.models.common.base import Network
 from pipeline.models.common.downstream import Downstream, Inputs, Members, Seen, Texts
 from pipeline.models.common.pairs import DualEncoder, PairRanker
 from pipeline.models.common.registry import find_architecture
+from pipeline.models.common.scoring import score_listed, score_matrix
 from pipeline.tasks.common.examples import in_batches
 from pipeline.tasks.common.heads import Classifier, Projection
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 EMBEDDINGS, PAIRS, RERANK = "embeddings", "pairs", "rerank"
 COSINE_TEMPERATURE = 0.07
-_PAIRS_AT_ONCE = 512
+_TEXTS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Matcher:
         return network.head["pair"](self.downstream.pair_views(network, inputs)).squeeze(1)
 
     def text_embeddings(self, network: Network, texts: Sequence[np.ndarray]) -> Tensor:
-        batches = (to_device(Texts.of(some), network.device) for some in in_batches(texts, _PAIRS_AT_ONCE))
+        batches = (to_device(Texts.of(some), network.device) for some in in_batches(texts, _TEXTS_AT_ONCE))
         return torch.cat([self.embed_texts(network, batch).cpu() for batch in batches])
 
     def clip_embeddings(self, network: Network, seen: Sequence[Seen]) -> Tensor:
@@ -112,11 +113,11 @@ class Matcher:
         if method == EMBEDDINGS:
             sides = self.text_embeddings(network, texts).double(), self.clip_embeddings(network, seen).double()
             return (sides[0] @ sides[1].T).float()
-        has_new_scorer = PAIRS in self.trained and not self.own_pairs
-        if isinstance(network, PairRanker) and not has_new_scorer and not any(one.speech for one in seen):
+        if isinstance(network, PairRanker) and not self._has_new_scorer and not any(one.speech for one in seen):
             return network.score_pairs(texts, [one.clip for one in seen]).float().cpu()
-        members = np.repeat(np.arange(len(texts)), len(seen)), np.tile(np.arange(len(seen)), len(texts))
-        return self.listed(network, texts, seen, members).view(len(texts), len(seen))
+        if not (self.own_pairs or self._has_new_scorer):
+            raise UserError(f"this {self.spec.architecture} scores pairs without subtitles; use --task.subtitles false")
+        return score_matrix(network, self.downstream, texts, seen, None if self.own_pairs else self.score).cpu()
 
     def zero_shot(
         self, network: Network, asked: str, texts: Sequence[np.ndarray], seen: Sequence[Seen], at_once: int
@@ -126,19 +127,19 @@ class Matcher:
         return torch.cat([self.matrix(network, method, texts, some).T for some in in_batches(seen, at_once)])
 
     def listed(self, network: Network, texts: Sequence[np.ndarray], seen: Sequence[Seen], members: Members) -> Tensor:
-        """`(pairs,)` on the CPU, for the pairs listed. A backbone sees each clip once."""
-        if network.backbone is not None and len(members[0]) > _PAIRS_AT_ONCE:
-            seen = [_with_features(network, one) for one in seen]
-        scores = [torch.empty(0)]
-        for first in range(0, len(members[0]), _PAIRS_AT_ONCE):
-            (some_texts, text_of), (some_clips, clip_of) = (
-                np.unique(side[first : first + _PAIRS_AT_ONCE], return_inverse=True) for side in members
-            )
-            inputs = self.downstream.matches(
-                [texts[n] for n in some_texts], [seen[n] for n in some_clips], (text_of, clip_of)
-            )
-            scores.append(self.score(network, to_device(inputs, network.device)).cpu())
-        return torch.cat(scores)
+        """`(pairs,)` on the CPU, for the pairs listed."""
+        if self.own_pairs or self._has_new_scorer:
+            score = None if self.own_pairs else self.score
+            return score_listed(network, self.downstream, texts, seen, members, score).cpu()
+        scores = torch.empty(len(members[0]))  # The network has only `score_pairs`.
+        for clip in np.unique(members[1]):
+            (own,) = (members[1] == clip).nonzero()
+            scores[own] = self.matrix(network, PAIRS, [texts[n] for n in members[0][own]], [seen[clip]])[:, 0]
+        return scores
+
+    @property
+    def _has_new_scorer(self) -> bool:
+        return PAIRS in self.trained and not self.own_pairs
 
     @property
     def _network_class(self) -> type[Network]:
@@ -158,8 +159,3 @@ def ranking_loss(scores: Tensor, temperature: float, margin: float | None) -> Te
         return ((logits.logsumexp(1) + logits.logsumexp(2)) / 2 - matched / temperature).mean(1)
     hinges = (margin + scores - matched[:, :, None]).relu() + (margin + scores - matched[:, None, :]).relu()
     return hinges.mean((1, 2))
-
-
-def _with_features(network: Network, seen: Seen) -> Seen:
-    features = network.features(torch.tensor(seen.video, device=network.device)).cpu().numpy()
-    return replace(seen, clip=features if seen.clip is seen.video else replace(seen.clip, video=features))

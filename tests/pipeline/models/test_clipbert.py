@@ -112,7 +112,8 @@ def test_states_and_losses_match_the_authors_code(folder, imported, sampled):
     assert_matches(losses["match"][0], case[f"loss.{sampled}match"])
 
 
-def test_pair_scores_match_the_authors_code(folder, imported):
+def test_pair_scores_match_the_authors_code(folder, imported, monkeypatch):
+    monkeypatch.setattr(ClipBERTConfig, "grid_side", lambda _, size: size)  # The inputs are grids already.
     case, network, texts = reference(folder, imported)
     scores = network.score_pairs([text.ids for text in texts], list(case["in.grid"][:, None].numpy()))
     assert_matches(scores, case["out.pair_logits"].diff()[..., 0])

@@ -1,18 +1,20 @@
 """Every model on every core task, from real videos."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import pipeline
-from datamodules import ShardSet
+from datamodules import Caption, ShardSet, UserError
 from pipeline.jobs.stage import trainable_network
 from pipeline.layers.joining import all_pairs
+from pipeline.models.common import scoring
+from pipeline.models.common.pairs import score_in_chunks
 from pipeline.models.common.video_input import open_reader
 from pipeline.tasks.common.base import TaskCollator
-from pipeline.tasks.common.matching import Matcher
 from pipeline.tasks.language.beam_search import BeamSearch
 from pipeline.tasks.language.writers import Decoding, writer_for
 from pipeline.training.starting import initialised_model, recipe_for
@@ -70,16 +72,61 @@ def test_a_groups_loss_ignores_its_company_and_every_part_that_it_uses_is_traine
     assert used and used <= trained
 
 
-@pytest.mark.parametrize("model", ["videobert", "hero", "clipbert", "decembert", "cbt", "actbert"])
+@pytest.mark.parametrize("subtitles", [False, True])
+@pytest.mark.parametrize("model", ["videobert", "hero", "clipbert", "decembert", "cbt", "actbert", "univl"])
 @torch.no_grad()
-def test_the_score_that_is_fine_tuned_is_the_one_that_ranks(model, stories, untrained):
-    network, cases = set_up(model, "retrieval_pairs", stories, untrained)
-    downstream, seen = network.task.downstream, [case.seen[0] for case in cases]
-    texts = [downstream.sentence(case.example.target[0]) for case in cases]
-    listed = Matcher(network.task.spec, downstream).listed(network.eval(), texts, seen, all_pairs(1, len(cases)))
-    torch.testing.assert_close(
-        listed, network.score_pairs(texts, [one.clip for one in seen]).flatten(), atol=1e-5, rtol=1e-4
-    )
+def test_the_score_that_is_fine_tuned_is_the_one_that_ranks(model, subtitles, stories, untrained, monkeypatch):
+    network, cases = set_up(model, "retrieval_pairs", stories, untrained, {"task.subtitles": subtitles})
+    downstream, seen = network.eval().task.downstream, [case.seen[0] for case in cases[:3]]
+    texts = [downstream.sentence(case.example.target[0]) for case in cases[:3]]
+    trained = downstream.match(network, downstream.matches(texts, seen, all_pairs(1, 3))).view(3, 3)
+
+    # The smallest chunks, so that each clip is in three of them and is encoded alone.
+    monkeypatch.setattr(type(downstream), "texts_at_once", lambda *_: 0)
+    monkeypatch.setattr(scoring, "_VALUES_AT_ONCE", 1)
+    encoder = getattr(network, "cnn", network.backbone)
+    rows = []
+    encoder.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    ranked = network.task.matcher.matrix(network, "pairs", texts, seen)
+    torch.testing.assert_close(ranked, trained, atol=1e-5, rtol=1e-4)
+    frames_a_row = seen[0].video.shape[1] if model == "clipbert" else 1
+    assert sum(rows) == frames_a_row * sum(len(one.video) for one in seen)
+
+
+@torch.no_grad()
+def test_a_network_that_only_defines_score_pairs_ranks_and_reranks_with_it(stories, untrained):
+    network, cases = set_up("vlm", "retrieval", stories, untrained)
+
+    def score_pairs(texts, clips):
+        def score(pairs):
+            return pairs.text.queries.mean(pairs.ids[:, None].float())[pairs.text_of, 0] * means[pairs.clip_of]
+
+        means = torch.tensor([clip.mean() for clip in clips])
+        return score_in_chunks(texts, [len(clip) for clip in clips], network.device, score)
+
+    network.score_pairs = score_pairs
+    matcher, seen = network.task.matcher, [case.seen[0] for case in cases[:3]]
+    texts = [matcher.downstream.sentence(case.example.target[0]) for case in cases[:3]]
+    expected = torch.tensor([[text.mean() * one.clip.mean() for one in seen] for text in texts]).float()
+    torch.testing.assert_close(matcher.matrix(network, "pairs", texts, seen), expected)
+    members = np.array([2, 0, 1, 2]), np.array([0, 2, 0, 2])
+    torch.testing.assert_close(matcher.listed(network, texts, seen, members), expected[members])
+    with pytest.raises(UserError, match=r"without subtitles; use --task\.subtitles false"):
+        matcher.matrix(network, "pairs", texts, [replace(seen[0], speech=(Caption("hello"),))])
+
+
+@torch.no_grad()
+def test_a_subclass_of_a_shipped_downstream_still_gets_the_video_when_it_ranks(stories, untrained):
+    network, cases = set_up("univl", "retrieval_pairs", stories, untrained)
+    shipped, seen = network.task.downstream, [case.seen[0] for case in cases[:3]]
+
+    class Brightness(type(shipped)):
+        def match(self, network, inputs):
+            return inputs.frames.queries.mean(inputs.video.float().flatten(1)).mean(1)[inputs.pairs.clip_of]
+
+    matcher = replace(network.task.matcher, downstream=Brightness(**vars(shipped)))
+    expected = torch.tensor([[one.video.mean() for one in seen]]).float()
+    torch.testing.assert_close(matcher.matrix(network, "pairs", [shipped.sentence("a")], seen), expected)
 
 
 class History:
