@@ -1,23 +1,20 @@
 """Worker processes, and an ordered map over them that outlives a decoder's hang or crash."""
 
-import ctypes
-import gc
-import multiprocessing
 import os
 import signal
-import sys
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, TypeVar
 
 from datamodules.core.errors import UserError
-from datamodules.workers.heartbeat import Heartbeat, Silence, report_to
+from datamodules.workers.child import ATTEMPTS, TICK_SECONDS, Child, crash_reason, hang_reason, listen
+from datamodules.workers.child import die_with_parent as die_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,15 +24,7 @@ DEADLINE_SECONDS = 20.0
 """That of a loader's workers."""
 RECORDS_IN_FLIGHT = 32
 
-_PR_SET_PDEATHSIG = 1
-TICK_SECONDS = 0.1
 _RESULTS_A_WORKER = 4
-# The first loss may be the machine's doing, or that of an earlier file that spoilt the process's memory.
-ATTEMPTS = 2
-
-# A child must never collect what it inherits: freeing its parent's decoder waits for ever for threads that a fork does
-# not copy. Collecting would also touch, and so copy, every inherited object.
-os.register_at_fork(after_in_child=gc.freeze)
 
 
 @dataclass(frozen=True)
@@ -50,23 +39,9 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def die_with_parent() -> None:
-    """Have Linux end this process when its parent dies, so that a killed job leaves nothing running."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def require_deadline(seconds: float) -> None:
     if not seconds > 0:
         raise UserError(f"--decode_deadline is {seconds}; give a number of seconds above zero")
-
-
-def crash_reason(status: int) -> str:
-    return f"its decoder crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
-
-
-def hang_reason(deadline: float) -> str:
-    return f"its decoder hung, and was killed after {deadline:g} s without a frame"
 
 
 def ordered_map(
@@ -117,32 +92,25 @@ class _Worker:
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
-        self._process: multiprocessing.Process | None = None
+        self.child: Child[Connection] | None = None
         self.task: _Task | None = None
 
     def take(self, task: _Task) -> None:
-        if self._process is None:
-            self._heartbeat = multiprocessing.RawValue(Heartbeat)
-            self.pipe, theirs = multiprocessing.Pipe()
-            arguments = (self._function, theirs, self.pipe, self._heartbeat)
-            process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            self._process = process
-            theirs.close()
+        self.child = self.child or Child(partial(_serve, self._function), Pipe())
+        self.child.restart_clock()
         task.attempts += 1
-        self.task, self._silence = task, Silence(self._heartbeat)
-        with suppress(ConnectionError):  # It died while idle, which `collect` will find.
-            self.pipe.send(task.item)
+        self.task = task
+        with suppress(ConnectionError):  # It died while idle, which `attend` will find.
+            self.child.channel.send(task.item)
 
-    def collect(self) -> None:
-        assert self.task is not None
-        try:
-            self.task.outcome, self.task = self.pipe.recv(), None
-        except (EOFError, OSError):
-            self._lose(crash_reason(self.stop()))
-
-    def watch(self, seconds: float, deadline: float) -> None:
-        if self._silence.after(seconds) > deadline:
+    def attend(self, has_answered: bool, waited: float, deadline: float) -> None:
+        assert self.task is not None and self.child is not None
+        if has_answered:
+            try:
+                self.task.outcome, self.task = self.child.channel.recv(), None
+            except (EOFError, OSError):
+                self._lose(crash_reason(self.stop()))
+        elif self.child.hangs(waited, deadline):
             self.stop()
             self._lose(hang_reason(deadline))
 
@@ -154,44 +122,28 @@ class _Worker:
             self.task.outcome, self.task = (Lost(self.task.item, reason), None), None
 
     def stop(self) -> int:
-        """The exit status: minus the signal's number if a signal ended it."""
-        if self._process is None:
-            return 0
-        process, self._process = self._process, None
-        process.kill()
-        process.join()
-        self.pipe.close()
-        return process.exitcode or 0
+        child, self.child = self.child, None
+        return child.stop() if child else 0
 
 
 def _attend(pool: list[_Worker], deadline: float, timeout: float) -> None:
     """Take in the results that arrive within `timeout`, and charge the wait to the workers that gave none."""
-    busy = [worker for worker in pool if worker.task is not None]
-    started = time.monotonic()
-    ready = wait([worker.pipe for worker in busy], timeout)
-    # Capped, so that the time for which a job was suspended counts against no video.
-    waited = min(time.monotonic() - started, timeout)
-    for worker in busy:
-        if worker.pipe in ready:
-            worker.collect()
-        else:
-            worker.watch(waited, deadline)
+    busy = {worker.child: worker for worker in pool if worker.child and worker.task is not None}
+    answered, waited = listen(list(busy), timeout)
+    for child, worker in busy.items():
+        worker.attend(child in answered, waited, deadline)
 
 
-def _serve(function: Callable[[Any], Any], pipe: Connection, parents_end: Connection, heartbeat: Heartbeat) -> None:
-    # Ctrl-C reaches the whole job, and is the parent's to answer. SIGTERM stays: Python's exit relies on it.
+def _serve(function: Callable[[Any], Any], pipe: Connection) -> None:
+    # Ctrl-C reaches the whole job, and is the parent's to answer. The parent's handler of SIGTERM is not the child's.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    die_with_parent()
-    parents_end.close()
-    report_to(heartbeat)
-    with suppress(EOFError, ConnectionError):
-        while True:
-            item = pipe.recv()
-            outcome: tuple[Any, Exception | None]
-            try:
-                outcome = function(item), None
-            except Exception as error:
-                error.add_note(f"In a worker process:\n{traceback.format_exc()}")
-                outcome = None, error
-            pipe.send(outcome)
+    while True:
+        item = pipe.recv()
+        outcome: tuple[Any, Exception | None]
+        try:
+            outcome = function(item), None
+        except Exception as error:
+            error.add_note(f"In a worker process:\n{traceback.format_exc()}")
+            outcome = None, error
+        pipe.send(outcome)

@@ -33,6 +33,7 @@ from tests.support import (
     lines,
     saved_steps,
     train_toy,
+    wait_for,
     wandb_history,
     write_feature_shards,
 )
@@ -84,7 +85,7 @@ def test_batches_that_the_trainer_keeps_stay_as_they_came_and_no_descriptor_is_l
     before = open_descriptors()
     sampled(2)
     gc.collect()
-    assert open_descriptors() <= before
+    wait_for(lambda: open_descriptors() <= before, 10)  # Threads of the DataLoader's queues close their pipes.
 
 
 @dataclass

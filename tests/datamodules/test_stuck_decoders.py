@@ -1,7 +1,6 @@
 """Hangs and crashes in native code, and input past the limits."""
 
 import io
-import multiprocessing
 import os
 import shutil
 import struct
@@ -25,6 +24,7 @@ from tests.datamodules.faults import crash, hang
 from tests.datamodules.media.clips import FPS, encode, numbered_frames
 from tests.datamodules.media.test_pictures import PIXELS, saved
 from tests.datamodules.sources import write_table
+from tests.processes import children
 
 DEADLINE = 1.5
 
@@ -73,10 +73,10 @@ def test_errors_come_out_as_they_are_and_end_the_workers():
             hang()
         raise StorageError("gone")
 
-    before = multiprocessing.active_children()
+    before = children(os.getpid())
     with pytest.raises(StorageError, match="gone"):
         list(ordered_map(fail, [0, 1], 2))
-    assert set(multiprocessing.active_children()) <= set(before)
+    assert set(children(os.getpid())) <= set(before)
 
 
 @pytest.mark.parametrize("command", ["prepare", "extract", "check"])

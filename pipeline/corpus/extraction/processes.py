@@ -24,7 +24,8 @@ from datamodules.core.errors import VidlangError
 from datamodules.core.progress import with_progress
 from datamodules.shards.format.job import Share, WriteReport
 from datamodules.shards.shardset import ShardSet
-from datamodules.workers.parallel import TICK_SECONDS, available_cores, die_with_parent
+from datamodules.workers.child import TICK_SECONDS, die_with_parent
+from datamodules.workers.parallel import available_cores
 
 Work = Callable[[ShardSet, torch.device, Share, Callable[[], None] | None], WriteReport]
 """Stores a share on a device, and calls the last argument for each record. It must pickle."""
