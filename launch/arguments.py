@@ -9,7 +9,7 @@ from typing import NoReturn
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import ClosedUnitInterval, NonNegativeInt, PositiveInt
 
-from datamodules.formats import FORMATS
+from datamodules.formats import FORMATS, TAR_FORMAT
 from launch import exit_codes
 from pipeline.config.task import TASKS
 
@@ -57,11 +57,15 @@ def _sharing(parser: ArgumentParser) -> None:
 
 
 def _prepare(parser: ArgumentParser) -> None:
-    parser.add_argument("format", help=", ".join(sorted(FORMATS)))
+    parser.add_argument("format", help=", ".join(sorted([*FORMATS, TAR_FORMAT])))
     parser.add_argument(
         "--annotations", help="the annotation file or folder; for subtitles, the videos' folder if left out"
     )
-    parser.add_argument("--videos", help="the folder of video, picture or sound files; required without --features")
+    parser.add_argument(
+        "--videos",
+        help="the folder of video, picture or sound files; required without --features. For webdataset, the tars: "
+        "a file, a folder, a brace pattern, a URL or pipe:COMMAND",
+    )
     parser.add_argument("--out", required=True, help="the folder to write shards to")
     parser.add_argument("--split", help="keep only this split of the annotations")
     parser.add_argument(

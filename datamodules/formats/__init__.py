@@ -22,7 +22,7 @@ from datamodules.formats.captions import (
 from datamodules.formats.questions import how2, msrvtt_qa, tgif_qa, tv, violin
 from datamodules.formats.sound import audioset, cmu_mosi, esc50
 
-__all__ = ["FORMATS", "Reader", "read_annotations"]
+__all__ = ["FORMATS", "TAR_FORMAT", "Reader", "read_annotations"]
 
 Reader = Callable[[Path, Path, str | None], Iterator[Source]]
 """Takes the annotations, the videos folder and the split."""
@@ -66,6 +66,9 @@ FORMATS: dict[str, Reader] = {
     "youcook2": youcook2.read,
 }
 
+TAR_FORMAT = "webdataset"
+"""`prepare` takes this too. It has no reader here, as its captions lie in tars."""
+
 _STORED_BESIDE_VIDEOS = {"folders", "subtitles"}
 
 
@@ -82,8 +85,10 @@ def read_annotations(
     `columns` maps the fields of the `table` format to the table's own column names.
     Wrong arguments raise `UserError` at once; a fault deep in the annotations may raise it during iteration.
     """
+    if format == TAR_FORMAT:
+        raise UserError(f"the {format} format has no annotation files, so only `prepare` reads it")
     if format not in FORMATS:
-        raise UserError(f"unknown format {format!r}; use one of {', '.join(sorted(FORMATS))}")
+        raise UserError(f"unknown format {format!r}; use one of {', '.join(sorted([*FORMATS, TAR_FORMAT]))}")
     if not videos.is_dir():
         problem = "is a file" if videos.exists() else "does not exist"
         raise UserError(f"{videos} {problem}; give --videos the folder that holds the videos")

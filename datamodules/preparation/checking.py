@@ -17,8 +17,8 @@ from datamodules.io import storage
 from datamodules.media import PICTURE_EXTENSIONS, SOUND_EXTENSIONS, probe, sound_seconds
 from datamodules.media.picture import is_picture
 from datamodules.preparation.tally import Spread, Tally
+from datamodules.shards.external.records import ForeignRecord
 from datamodules.shards.folders import ForeignFolder
-from datamodules.shards.foreign import ForeignRecord
 from datamodules.shards.format.manifest import BOX_WIDTH, Extractor
 from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet

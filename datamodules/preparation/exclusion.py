@@ -25,6 +25,10 @@ class Exclusion:
         self._index = NameIndex(self._ids)
         self._matched: set[str] = set()
 
+    @property
+    def ids(self) -> list[str]:
+        return sorted(self._ids)
+
     def holds(self, video_id: str) -> bool:
         found = self._index.find(video_id)
         if clip := _CLIP_OF_AN_UPLOAD.fullmatch(bare_id(video_id)):

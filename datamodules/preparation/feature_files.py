@@ -27,7 +27,7 @@ from datamodules.workers.parallel import Lost, ordered_map
 
 _RELEASED_WINDOWS = {"s3d_howto100m": 16, "resnet152_slowfast": 32}
 """The frames behind each row, for the extractors that imported weights ask for."""
-_FILES_SAMPLED = 25
+FILES_SAMPLED = 25
 _ROWS_OF_SLACK = 2
 """Extractors differ in what they make of a video's last moments."""
 _KINDS = ".npy, .npz or HDF5 files (pickles and .pt files are never loaded)"
@@ -57,6 +57,16 @@ class Features:
         return [Path(self.paths)] if isinstance(self.paths, str | os.PathLike) else [*map(Path, self.paths)]
 
 
+def settings_of(features: Features) -> dict[str, Any]:
+    return {"extractor": features.extractor, "rate": features.rate, "array": features.array}
+
+
+def manifest_of(features: Features, shards: list[ShardEntry], width: int) -> Manifest:
+    window = _RELEASED_WINDOWS.get(features.extractor, 1)
+    extractor = Extractor(features.extractor, AUTHORS_WEIGHTS, width, features.rate, window=window)
+    return Manifest(shards, streams={stream_name_for(features.extractor): extractor})
+
+
 class FeatureFiles:
     """`videos` is the folder under which the annotation reader places each video."""
 
@@ -64,13 +74,8 @@ class FeatureFiles:
         self._videos = videos
         self._parts = [_Collection(location, features.array) for location in features.locations]
         self._widths = [part.usual_width(workers, deadline) for part in self._parts]
-        window = _RELEASED_WINDOWS.get(features.extractor, 1)
-        self._extractor = Extractor(
-            features.extractor, AUTHORS_WEIGHTS, sum(self._widths), features.rate, window=window
-        )
-        self._stream = stream_name_for(features.extractor)
-        self.settings = {"extractor": features.extractor, "rate": features.rate, "array": features.array}
-        self.settings["widths"] = self._widths
+        self._features, self._stream = features, stream_name_for(features.extractor)
+        self.settings = settings_of(features) | {"widths": self._widths}
 
     def size_of(self, source: Source) -> int | None:
         try:
@@ -87,13 +92,13 @@ class FeatureFiles:
         rows = min(lengths)
         if max(lengths) > rows + _ROWS_OF_SLACK:
             raise BadSample(f"its features have {' and '.join(map(str, lengths))} rows, so they cannot be concatenated")
-        require_duration(duration := rows / self._extractor.rate)
+        require_duration(duration := rows / self._features.rate)
         member = encode_features(np.concatenate([array[:rows] for array in arrays], axis=1))
         require_size(len(member))
         return {f"{self._stream}.npy": member}, duration, {}
 
     def describe(self, shards: list[ShardEntry], facts: Facts) -> Manifest:
-        return Manifest(shards, streams={self._stream: self._extractor})
+        return manifest_of(self._features, shards, sum(self._widths))
 
     def _name_in(self, part: "_Collection", source: Source) -> str:
         if name := part.find(source.record.video_id):
@@ -171,7 +176,7 @@ class _Collection:
 
     def usual_width(self, workers: int | None, deadline: float) -> int:
         """The commonest among some of the videos, so that one odd file does not condemn the rest."""
-        sample = self.names[:: math.ceil(len(self.names) / _FILES_SAMPLED)]
+        sample = self.names[:: math.ceil(len(self.names) / FILES_SAMPLED)]
         results = list(ordered_map(self._width_or_fault, sample, 0 if workers == 0 else 1, deadline))
         if widths := Counter(result for result in results if isinstance(result, int)):
             return widths.most_common(1)[0][0]

@@ -5,13 +5,14 @@ import io
 import re
 import stat
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import BadSample
 from datamodules.core.limits import require_size
-from datamodules.core.record import Source
+from datamodules.core.record import Record, Source
 from datamodules.io.absence import is_failure_of_storage, source_away
 from datamodules.media import (
     PICTURE_EXTENSIONS,
@@ -24,12 +25,23 @@ from datamodules.media import (
     transcode,
 )
 from datamodules.preparation.tally import quantile
-from datamodules.shards.format.job import Facts
+from datamodules.shards.format.job import Facts, Made
 from datamodules.shards.format.manifest import Manifest, ShardEntry, VideoSummary
 from datamodules.workers.heartbeat import waiting_for_storage
 
 Loaded = tuple[dict[str, bytes | Path], float, dict[str, float]]
 """A record's members, its duration, and the facts that the manifest sums up."""
+
+
+def made_from(record: Record, dropped: tuple[str, ...], load: Callable[[], Loaded], is_there: bool = True) -> Made:
+    """The record fitted to its media. Those are not decoded for a record that has nothing to learn from."""
+    if record.is_annotated or not is_there:
+        members, duration, facts = load()
+        record, reasons = record.fitted_to(duration)
+        dropped = (*dropped, *reasons)
+        if record.is_annotated:
+            return Made(record, members, dropped, facts)
+    raise BadSample("it has no usable caption or label" + (f" ({dropped[0]})" if dropped else ""))
 
 
 @dataclass(frozen=True)

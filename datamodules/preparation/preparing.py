@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 from datamodules.core.errors import BadSample, StorageError, UserError
 from datamodules.core.files import require_writable
 from datamodules.core.record import Source
-from datamodules.formats import read_annotations
+from datamodules.formats import TAR_FORMAT, read_annotations
 from datamodules.io.absence import is_away, source_away
 from datamodules.media import Encoding
 from datamodules.preparation.exclusion import Exclusion
 from datamodules.preparation.feature_files import FeatureFiles, Features
-from datamodules.preparation.media_files import MediaFiles
+from datamodules.preparation.media_files import MediaFiles, made_from
+from datamodules.preparation.tar_streams import TarStreams
 from datamodules.shards.format.job import Made, ShardJob, Share, WriteReport
 from datamodules.shards.format.writer import Problem
 from datamodules.workers.parallel import DEFAULT_DEADLINE_SECONDS, Lost, ordered_map, require_deadline
@@ -51,17 +52,27 @@ def prepare(
     An `encoding` of None keeps the source bytes. `features` are stored in place of the videos, which may then be None.
     Called again after an interruption, it goes on. The result depends on neither `workers` nor `world_size`. Missing
     and unreadable videos are left out and named in the report. One that goes away meanwhile raises StorageError.
+
+    For the format `webdataset`, `videos` or the paths of `features` name tars, which hold their own captions.
     """
     if shard_records < 1 or not shard_megabytes > 0:
         raise UserError("--shard_records and --shard_megabytes must be above zero")
-    if videos is None and features is None:
+    if videos is None and features is None and format != TAR_FORMAT:
         raise UserError("give --videos the folder that holds the videos, or --features what was extracted from them")
     require_deadline(decode_deadline)
     require_writable(Path(out))
     share = Share(rank, world_size)
     exclusion = None if exclude is None else Exclusion(Path(exclude))
+    settings: dict[str, Any] = {"format": format, "split": split, "shard_records": shard_records}
+    settings["shard_megabytes"] = float(shard_megabytes)
 
     with tempfile.TemporaryDirectory(prefix="vidlang-") as scratch:
+        if format == TAR_FORMAT:
+            if split or columns:
+                raise UserError("tars have no splits or columns; leave out --split and --columns")
+            typed, media = _tars_named(annotations, videos, features), MediaFiles(encoding, Path(scratch))
+            tars = TarStreams(typed, media, features, exclusion, workers, decode_deadline)
+            return tars.write(Path(out), settings, share)
         # Readers want a folder to place the videos in, although with features they need find none there.
         folders = [location for location in features.locations if location.is_dir()] if features else []
         root = Path(videos) if videos is not None else next(iter(folders), Path(scratch))
@@ -86,15 +97,23 @@ def prepare(
                     else:
                         yield result
 
-        settings: dict[str, Any] = {
-            "format": format,
-            "split": split,
-            "shard_records": shard_records,
-            "shard_megabytes": float(shard_megabytes),
-        }
         settings |= {**files.settings, "inputs": plan.digest}
         report = ShardJob(Path(out), plan.counts, settings, make, files.describe).run(share, "Preparing")
     return replace(report, excluded=plan.excluded)
+
+
+def _tars_named(
+    annotations: str | os.PathLike[str] | None, videos: str | os.PathLike[str] | None, features: Features | None
+) -> str:
+    """They hold both the videos and the annotations, so either argument may name them."""
+    paths = features.paths if features else []
+    given = [annotations, videos, *([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if len(named := {os.fspath(one) for one in given if one is not None}) != 1:
+        raise UserError(
+            "the tars hold their own captions, so name them once, with --videos or else --features. "
+            "Put quotes around a brace pattern, and join several with '::'"
+        )
+    return named.pop()
 
 
 class _Planned(NamedTuple):
@@ -172,13 +191,8 @@ def _mark(source: Source) -> int:
 def _convert(files: MediaFiles | FeatureFiles, planned: _Planned) -> Made | Problem:
     source = planned.source
     try:
-        if not source.record.is_annotated and files.size_of(source) is not None:
-            raise _unannotated(source.dropped)
-        members, duration, facts = files.load(source)
-        record, reasons = source.record.fitted_to(duration)
-        dropped = (*source.dropped, *reasons)
-        if not record.is_annotated:
-            raise _unannotated(dropped)
+        is_there = source.record.is_annotated or files.size_of(source) is not None  # Else `load` says what is missing.
+        return made_from(source.record, source.dropped, partial(files.load, source), is_there)
     except BadSample as error:
         if planned.size is not None and is_away(error.__cause__):
             raise _gone(files, planned, error.__cause__) from error
@@ -188,7 +202,6 @@ def _convert(files: MediaFiles | FeatureFiles, planned: _Planned) -> Made | Prob
         if is_away(error):
             raise _gone(files, planned, error) from error
         raise
-    return Made(record, members, dropped, facts)
 
 
 def _require_unchanged(files: MediaFiles | FeatureFiles, planned: _Planned) -> None:
@@ -202,7 +215,3 @@ def _gone(files: MediaFiles | FeatureFiles, planned: _Planned, reason: object) -
         return source_away(f"the features of {planned.source.record.video_id}", reason)
     stand_in = f". If it is gone for good, any file of {planned.size} bytes in its place is left out as unreadable"
     return source_away(planned.source.path, reason, stand_in * (planned.size is not None))
-
-
-def _unannotated(dropped: tuple[str, ...]) -> BadSample:
-    return BadSample("it has no usable caption or label" + (f" ({dropped[0]})" if dropped else ""))

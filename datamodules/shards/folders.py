@@ -23,7 +23,8 @@ from datamodules.io import storage
 from datamodules.io.outages import in_threads
 from datamodules.io.storage import Stat
 from datamodules.media import VideoInfo, open_video
-from datamodules.shards.foreign import ASSUMED_RATE, ForeignRecord, KeptIndex, Summary
+from datamodules.shards.external.grouping import STREAM, Kind
+from datamodules.shards.external.records import ASSUMED_RATE, ForeignRecord, KeptIndex, Summary
 from datamodules.shards.format.index import ShardIndex, index_location, parse_index
 from datamodules.shards.format.job import UNFINISHED_NAME
 from datamodules.shards.format.manifest import (
@@ -35,7 +36,6 @@ from datamodules.shards.format.manifest import (
     VideoSummary,
 )
 from datamodules.shards.format.writer import Problem
-from datamodules.shards.grouping import STREAM, Kind
 from datamodules.shards.ordering.order import MAX_LANES, WINDOW_SHARDS
 from datamodules.shards.stored import StoredRecord
 from datamodules.shards.stores import MISSING, Store
@@ -225,7 +225,7 @@ class ForeignFolder(ShardFolder):
         return VideoSummary(short_side, statistics.median_low(info.fps for info in infos), with_audio, reencoded=False)
 
     @lazy
-    def streams(self) -> dict[str, Extractor]:  # type: ignore[override]
+    def streams(self) -> dict[str, Extractor]:
         """Arrays count only if no record has anything else. Their width is the commonest among the first few."""
         records = self._first_records("features") if self._kinds == {"features"} else ()
         if not (widths := Counter(width for width in map(_width_of, records) if isinstance(width, int))):

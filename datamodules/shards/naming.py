@@ -11,6 +11,7 @@ from datamodules.io import storage
 from datamodules.shards import piped
 from datamodules.shards.stores import PipeStore, Store
 
+COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _SEPARATOR = re.compile(r"::(?![\da-fA-F:]*\])")  # Not that of an IPv6 address.
 _WEIGHT = re.compile(r"\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*\*\s*(.*)", re.DOTALL)
 _PREPARED_NAME = re.compile(r"(?<![\w.-])shard-\d{6}(?:-\d{3,})?\.tar(?![\w.-])")
@@ -43,14 +44,18 @@ def _weighed(part: str) -> Dataset:
     return Dataset(match[2], weight)
 
 
-def stores_in(pattern: str) -> list[tuple[Store, str | None]]:
-    """Each tar that the pattern names with its store, or None for a whole folder."""
-    paths = [pattern]
+def expand_braces(pattern: str) -> list[str]:
     if "{" in pattern or "}" in pattern:
         from braceexpand import braceexpand
 
         with suppress(ValueError):  # A lone brace is part of a name.
-            paths = list(braceexpand(pattern, escape=False))
+            return list(braceexpand(pattern, escape=False))
+    return [pattern]
+
+
+def stores_in(pattern: str) -> list[tuple[Store, str | None]]:
+    """Each tar that the pattern names with its store, or None for a whole folder."""
+    paths = expand_braces(pattern)
     if pattern.startswith(piped.PREFIX):
         return _piped(pattern, paths)
     stores: dict[str, Store] = {}
@@ -59,7 +64,7 @@ def stores_in(pattern: str) -> list[tuple[Store, str | None]]:
         path, signature = storage.split_query(typed)
         if not path.endswith(".tar") and signature.endswith(".tar"):  # The query names the file: get?file=0.tar
             path, signature = typed, ""
-        if path.endswith((".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")):
+        if path.endswith(COMPRESSED_SUFFIXES):
             raise UserError(f"{path} is compressed; unpack it, or convert it with `vidlang prepare webdataset`")
         folder, name = posixpath.split(path) if path.endswith(".tar") else (path, None)
         if folder not in stores:

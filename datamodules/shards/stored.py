@@ -6,7 +6,7 @@ import io
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import BinaryIO, cast
+from typing import BinaryIO, Self, cast
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class StoredRecord:
         """Those of `record`, at no risk of opening the video."""
         return self.record.captions
 
-    def alone(self) -> StoredRecord:
+    def alone(self) -> Self:
         """With only its own members, and small enough to send to another process."""
         return type(self)(self.key, self.tar, self.members, None, self._sums)
 

@@ -94,7 +94,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def stream_json(path: Path, kind: type[dict[str, Any]] | type[list[Any]]) -> Iterator[tuple[Any, Any]]:
     """Yield each key or index of a JSON object or list with its value, holding a few entries at a time.
 
-    Streaming libraries refuse NaN, which Python writes into these files for a blank caption.
+    ijson refuses NaN, which Python writes for a blank caption. It and json-stream pass over a repeated key in silence.
     """
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
     opening, closing = "{}" if kind is dict else "[]"

@@ -129,6 +129,7 @@ def _has_valid_quoting(path: Path, skip_lines: int) -> bool:
 
 
 def _find_header(path: Path, required: Sequence[str]) -> tuple[int, str]:
+    """By the names that it must hold. csv.Sniffer and CleverCSV go by statistics, and fail on a title above it."""
     with open_text(path) as file:
         lines = [line[:10_000].strip("\n") for line in islice(file, _HEADER_SEARCH_LINES)]
     closest, most_matches = "", -1

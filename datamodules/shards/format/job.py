@@ -18,7 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ _SETTINGS_NAME = "settings.json"
 
 Facts = defaultdict[str, Counter[float]]
 """For each name of a fact, how many records have each value."""
+_Storable = tuple[Record, dict[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -147,18 +148,25 @@ class ShardJob:
         if not own:
             log.warning(f"rank {share.rank} has no work: there are only {len(self.counts)} shards to share")
         if pending:
-            with closing(self.make(pending)) as made:
-                results = with_progress(made, description, sum(self.counts[name] for name in pending))
-                with closing(results):
-                    for name in pending:
-                        self._write(name, islice(results, self.counts[name]), staging)
-                    next(results, None)  # Lets the bar count the last one.
+            self._write_all(pending, description, staging)
 
         if unfinished := self._unfinished():
             shards, problems, _ = self._receipts(own)
             return replace(_report(shards, problems), unfinished_shards=len(unfinished))
         self._conclude(staging)
         return None
+
+    def _write_all(self, names: list[str], description: str, staging: Path) -> None:
+        with closing(self.make(names)) as made:
+            results = with_progress(made, description, sum(self.counts[name] for name in names))
+            with closing(results):
+                for name in names:
+                    self._write(name, islice(results, self.counts[name]), staging)
+                next(results, None)  # Lets the bar count the last one.
+
+    def _store(self, path: Path, records: Iterator[_Storable]) -> list[ShardEntry]:
+        """The first of the shards is at `path`, and any others lie beside it."""
+        return [write_shard(path, records)]
 
     def _claim(self) -> None:
         if not self._shared.exists():
@@ -177,7 +185,9 @@ class ShardJob:
             with suppress(OSError):
                 offer.rename(self._shared)
             shutil.rmtree(offer, ignore_errors=True)
-        begun = json.loads((self._shared / _SETTINGS_NAME).read_bytes())
+        self._require_as_begun(json.loads((self._shared / _SETTINGS_NAME).read_bytes()))
+
+    def _require_as_begun(self, begun: dict[str, Any]) -> None:
         if changes := [key for key in begun | self.settings if begun.get(key) != self.settings.get(key)]:
             key = changes[0]
             change = (
@@ -192,11 +202,11 @@ class ShardJob:
         tars, receipts = ({path.name for path in folder.iterdir()} for folder in (self.out, self._shared))
         return {name for name in self.counts if name not in tars or f"{name}.json" not in receipts}
 
-    def _write(self, name: str, results: Iterable[Made | Problem], staging: Path) -> None:
+    def _write(self, name: str, results: Iterable[Made | Problem], staging: Path, **notes: str) -> None:
         problems: list[dict[str, str]] = []
         facts: Counter[tuple[str, float]] = Counter()
 
-        def records() -> Iterator[tuple[Record, dict[str, bytes]]]:
+        def records() -> Iterator[_Storable]:
             for result in results:
                 if isinstance(result, Problem):
                     problems.append({"what": "video", **asdict(result)})
@@ -206,11 +216,12 @@ class ShardJob:
                 facts.update(result.facts.items())
                 yield result.record, {kind: _content(member) for kind, member in result.members.items()}
 
-        entry = write_shard(staging / name, records())
+        entry, *more = self._store(staging / name, records())
         receipt = {"shard": asdict(entry), "problems": problems, "facts": [[*fact, n] for fact, n in facts.items()]}
-        publish(staging / "receipt", json.dumps(receipt))
+        publish(staging / "receipt", json.dumps(receipt | {"more": [asdict(one) for one in more], **notes}))
         (staging / "receipt").replace(self._shared / f"{name}.json")
-        self._move_out(staging, index_location(name), name)
+        for one in (*more, entry):  # The first comes last, as it marks them all as finished.
+            self._move_out(staging, index_location(one.name), one.name)
 
     def _move_out(self, staging: Path, *names: str) -> None:
         for name in names:
@@ -221,7 +232,7 @@ class ShardJob:
         facts: Facts = defaultdict(Counter)
         for name in names:
             receipt = json.loads((self._shared / f"{name}.json").read_bytes())
-            shards.append(ShardEntry(**receipt["shard"]))
+            shards += [ShardEntry(**entry) for entry in (receipt["shard"], *receipt.get("more", ()))]
             problems += receipt["problems"]
             for fact, value, count in receipt["facts"]:
                 facts[fact][value] += count
@@ -237,6 +248,8 @@ class ShardJob:
                 for file in (name, index_location(name)):
                     (self.out / file).unlink(missing_ok=True)
             self._clear()
+            if not problems:
+                raise UserError("every video is on the list given to --exclude; check that list")
             raise UserError(
                 f"none of the {len(problems)} videos could be stored. The first, {problems[0]['key']}: "
                 f"{problems[0]['reason']}. See {self.out / LEFT_OUT_NAME}"
@@ -253,6 +266,52 @@ class ShardJob:
 
     def _spare_name(self) -> Path:
         return self.out / f"{UNFINISHED_NAME}-{uuid.uuid4().hex}"
+
+
+@dataclass(frozen=True)
+class StreamJob(ShardJob):
+    """For inputs whose records are not known until they are read. `counts` has a name for each input.
+
+    One that fills its shard goes on in shard-000007-001.tar and so on, which no other host can be writing.
+    """
+
+    inputs: dict[str, str]
+    """A digest of each input, by the same names."""
+    most_records: int
+    most_bytes: float
+
+    def _require_as_begun(self, begun: dict[str, Any]) -> None:
+        """An input may be corrected until it has been read, as a wrong URL shows only when its turn comes."""
+        super()._require_as_begun(begun | {"inputs": self.settings["inputs"]})
+        for receipt in self._shared.glob("*.tar.json"):
+            if json.loads(receipt.read_bytes()).get("input") != self.inputs.get(receipt.stem):
+                super()._require_as_begun(begun | {"inputs": None})
+
+    def _write_all(self, names: list[str], description: str, staging: Path) -> None:
+        try:
+            with closing(with_progress(names, description, len(names))) as counted:
+                for name in counted:
+                    with closing(self.make([name])) as results:
+                        self._write(name, results, staging, input=self.inputs[name])
+        except UserError:
+            # No host has anything here yet, and the corrected command must not be refused for differing.
+            if {path.name for path in self._shared.iterdir()} == {_SETTINGS_NAME, staging.name}:
+                self._clear()
+            raise
+
+    def _store(self, path: Path, records: Iterator[_Storable]) -> list[ShardEntry]:
+        entries = [write_shard(path, self._shardful(records))]
+        for first in records:
+            later = path.with_stem(f"{path.stem}-{len(entries):03d}")
+            entries.append(write_shard(later, self._shardful(chain([first], records))))
+        return entries
+
+    def _shardful(self, records: Iterator[_Storable]) -> Iterator[_Storable]:
+        size = 0
+        for record in islice(records, self.most_records):
+            yield record
+            if (size := size + sum(map(len, record[1].values()))) >= self.most_bytes:
+                return
 
 
 def _content(member: bytes | Path) -> bytes:

@@ -1,4 +1,7 @@
-"""Writing WebDataset tars, each with its index."""
+"""Writing WebDataset tars, each with its index.
+
+`webdataset.TarWriter` cannot give a member the extended header that holds its checksums, and a bare GPU host lacks it.
+"""
 
 import hashlib
 import io

@@ -13,7 +13,7 @@ import webdataset
 import pipeline
 from benchmarks.loopback import serving
 from datamodules import ShardSet, UserError, check
-from datamodules.shards import foreign
+from datamodules.shards.external import records as foreign
 from tests.datamodules.samples import sampled_from
 from tests.every_model import MODELS, ShortRun
 from tests.support import curve, lines

@@ -19,8 +19,8 @@ from datamodules import ShardSet, UserError
 from datamodules.core.errors import StorageOutage
 from datamodules.core.redaction import without_secrets
 from datamodules.io import hub
-from datamodules.shards import foreign
-from datamodules.shards.scanning import scan
+from datamodules.shards.external import records as foreign
+from datamodules.shards.external.scanning import scan
 from tests.datamodules.samples import sampled_from
 from tests.datamodules.shards.test_foreign import numbered
 from tests.object_store import Faults

@@ -25,11 +25,11 @@ from datamodules.io import cache, storage
 from datamodules.io.storage import Stat
 from datamodules.media import SOUND_EXTENSIONS, open_video, sound_seconds
 from datamodules.media.arrays import read_rows
+from datamodules.shards.external.grouping import ARRAY_MEMBER, MEDIA_EXTENSIONS, STREAM, TEXT_MEMBERS, Kind
+from datamodules.shards.external.scanning import scan
 from datamodules.shards.format.index import Members, ShardIndex
 from datamodules.shards.format.manifest import ShardEntry
 from datamodules.shards.format.writer import Problem, encode_features
-from datamodules.shards.grouping import ARRAY_MEMBER, MEDIA_EXTENSIONS, STREAM, TEXT_MEMBERS, Kind
-from datamodules.shards.scanning import scan
 from datamodules.shards.stored import FeatureRows, StoredRecord
 from datamodules.shards.stores import PipeStore, Store
 

@@ -7,7 +7,7 @@ import tarfile
 
 from datamodules.core.errors import UserError
 from datamodules.io import storage
-from datamodules.shards.grouping import Groups, Member, group
+from datamodules.shards.external.grouping import Groups, Member, group
 
 # A record's texts and the next one's header usually come in one read.
 _LEAST_READ_BYTES, _MOST_READ_BYTES = 2**13, 2**23
@@ -15,13 +15,18 @@ _WORTH_A_REQUEST_BYTES = 2**18
 """To fetch this much in passing takes less time than to ask again for what lies behind it."""
 _MOST_PADDING_BYTES = 2**20
 """More than this after the end marker is a hole of zeros, as an unfinished download leaves, or a second tar."""
-_SPARSE = "is stored as a sparse file, which cannot be read in place; convert the tar with `vidlang prepare webdataset`"
+_SPARSE = "is stored as a sparse file, which cannot be read in place; write the tar again without --sparse"
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 
 
 def scan(read: storage.Read, size: int, location: str) -> Groups:
+    return group(*members_of(read, size, location))
+
+
+def members_of(read: storage.Read, size: int, location: str) -> tuple[list[Member], str | None]:
+    """The files in a tar, and the fault that ends it early, if there is one."""
     headers, fault = _headers(read, size, location)
-    return group([Member(h.name, (h.offset_data, h.size), _SPARSE if h.issparse() else None) for h in headers], fault)
+    return [Member(h.name, (h.offset_data, h.size), _SPARSE if h.issparse() else None) for h in headers], fault
 
 
 class _Window:

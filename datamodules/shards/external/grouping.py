@@ -64,12 +64,6 @@ class _File(NamedTuple):
         return self.stem[len(stem) + 1 :].lower()
 
 
-def is_used(name: str) -> bool:
-    """Whether a record may need the bytes of a member of this name."""
-    extension = _split(name)[1]
-    return extension in _DESCRIBING or any(extension in known for known in _EXTENSIONS.values())
-
-
 def group(
     members: Sequence[Member],
     fault: str | None = None,
