@@ -3,10 +3,13 @@ import logging
 import os
 import signal
 import socket
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests import warm_start
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 # Should a test go online by mistake, it meets a port of ours on which nothing listens.
@@ -136,6 +139,17 @@ def _process_state_restored():
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     for name in ("vidlang", "datamodules"):
         logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+
+
+@pytest.fixture(autouse=True)
+def _cold_if_marked(request):
+    is_cold = request.node.get_closest_marker("cold") or request.node.get_closest_marker("acceptance")
+    with warm_start.cold() if is_cold else nullcontext():
+        yield
+
+
+def pytest_configure():
+    warm_start.install()
 
 
 def pytest_runtest_setup(item):

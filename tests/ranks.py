@@ -1,13 +1,15 @@
 """Real ranks for tests, many cases to a launch, and callbacks that make things go wrong at a chosen step."""
 
 import json
-import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
 
 from lightning.pytorch import Callback
@@ -15,6 +17,7 @@ from lightning.pytorch import Callback
 from datamodules.workers.parallel import die_with_parent
 from launch.processes.local import reserved_port
 from tests.support import saved_steps, train_toy, wait_for
+from tests.warm_start import RANK
 
 STRATEGIES = {
     "ddp": {"trainer.strategy": "ddp"},
@@ -48,36 +51,33 @@ def free_port():
 
 def launch(ranks, *cases, expect=0, grace_seconds=1):
     """Call each case in turn on `ranks` processes. Once one fails the rest are killed, as a launcher would."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preloaded"])
-    port = free_port()
-    processes = [context.Process(target=_rank, args=(rank, ranks, port, cases)) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    try:
-        while (running := [p for p in processes if p.exitcode is None]) and not any(p.exitcode for p in processes):
-            wait([process.sentinel for process in running])
+    with tempfile.NamedTemporaryFile() as file, ExitStack() as stack:
+        file.write(pickle.dumps(sys.path) + pickle.dumps(cases))
+        file.flush()
+        place = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        processes = []
+        for rank in range(ranks):
+            own = {name: str(value) for name, value in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            process = subprocess.Popen(
+                [sys.executable, RANK, file.name], env=os.environ | own, preexec_fn=die_with_parent
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        _wait(processes, any, float("inf"))
         # A killed rank's sockets close before it can be reaped, so a peer that lost contact may be seen to end first.
-        while expect and expect not in [p.exitcode for p in processes]:
-            if not wait([p.sentinel for p in processes if p.exitcode is None], 10):
-                break
-        for process in running:
-            process.join(grace_seconds)
-        statuses = [process.exitcode for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+        _wait(processes, lambda statuses: not expect or expect in statuses, 10)
+        statuses = _wait(processes, lambda _: False, grace_seconds)
     assert (expect in statuses) if expect else statuses == [0] * ranks, statuses
 
 
-def _rank(rank, ranks, port, cases):
-    die_with_parent()
-    multiprocessing.set_start_method("fork", force=True)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    for case in cases:
-        case()
+def _wait(processes, is_enough, seconds):
+    """Their exit statuses, once all have ended, those so far are enough, or the time is up."""
+    deadline = time.monotonic() + seconds
+    while None in (statuses := [process.poll() for process in processes]):
+        if is_enough(statuses) or time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    return statuses
 
 
 @dataclass

@@ -21,6 +21,7 @@ from tests.support import (
     wandb_history,
     wandb_ids,
 )
+from tests.warm_start import cold
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +50,7 @@ def test_two_local_ranks_outlast_a_group_signal_a_second_job_and_a_killed_launch
         2,
     ]
 
-    with started(command, log, cwd=tmp_path) as job:
+    with cold(), started(command, log, cwd=tmp_path) as job:
         wait_for(lambda: steps_done(run) >= 3 or job.poll())
         os.killpg(job.pid, signal.SIGTERM)
         assert job.wait(120) == exit_codes.STOPPED, log.read_text()
@@ -73,6 +74,7 @@ def test_two_local_ranks_outlast_a_group_signal_a_second_job_and_a_killed_launch
     assert len(set(wandb_ids(run))) == 1
 
 
+@pytest.mark.cold
 def test_a_mistake_on_two_ranks_is_one_message(tmp_path):
     with started(
         [*vidlang_command(), "train", *toy_arguments("nowhere", tmp_path), "--devices", 2], tmp_path / "log"
