@@ -21,6 +21,7 @@ from tests.launch.test_slurm import cluster, field, has_ended  # noqa: F401
 from tests.processes import started
 from tests.support import cli, lines, steps_done, wait_for, wandb_history, wandb_ids
 from tests.test_docs import ROOT
+from tests.wandb_server import WandbServer
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
 
@@ -56,8 +57,8 @@ def test_the_readme_runs_as_written(capfd):
     assert found.count(".mp4") == 3 and caption.startswith("[")
 
 
-def shell(command):
-    done = subprocess.run(["bash", "-c", command], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+def shell(command, **options):
+    done = subprocess.run(["bash", "-c", command], stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command}\n{done.stderr}"
     return done.stdout
 
@@ -75,13 +76,13 @@ def interrupt(command, run, log):
 @pytest.mark.usefixtures("own_videos", "cluster")
 def test_the_tutorial_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.setenv("WANDB_API_KEY", 40 * "0")  # For `wandb login`, which would prompt. W&B stays offline.
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "wandb-settings"))
     first, submitted, printed = Path("runs/first"), Path("runs/cluster"), {}
     for command in commands_in(TUTORIAL):
         if command.startswith("vidlang train") and not first.exists():
             interrupt(command, first, tmp_path / "log")
+        elif command == "wandb login":  # It needs a server. The jobs stay offline.
+            with WandbServer(tmp_path / "home") as server:
+                shell(command, env=os.environ | server.environment)
         else:
             printed[command] = shell(command)
 
