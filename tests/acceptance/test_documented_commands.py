@@ -31,6 +31,8 @@ ELSEWHERE = {
     "tracking.md": "tests/pipeline/training/test_tracking*.py run such jobs, the login, the sync and the page's sweep",
     "torchrun": "tests/launch/test_processes.py runs it on two nodes",
     "export TORCH": "the same",
+    "https://host/": "tests/datamodules/shards/test_stores.py reads signed URLs on loopback",
+    "prepare webdataset": "tests/datamodules/test_tar_streams.py converts every kind of stream",
     "VIDLANG_OUTAGE_SECONDS=": "tests/datamodules/shards/test_outages.py sets it, against an S3 on loopback",
 }
 CHANGES = {
