@@ -115,7 +115,7 @@ def _first_batch(folder: Path, share_of_epoch: float) -> tuple[float, float, flo
 
 
 def planning(scratch: Path) -> dict[str, float]:
-    """From opening the set to rank 0's first pass, in a new process. The memory is the peak above its imports."""
+    """From opening the set to rank 0's first micro-batch, in a new process. Memory is the peak above its imports."""
     figures: dict[str, float] = {}
     for records, shards in ((2000, 600), (12, 100_000), (100, 100_000)):
         folder = feature_shards(scratch / f"planning-{records}", records, shards)

@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks import loader_rate
 from benchmarks.setting import BERT_WORDS, Setting, markdown, medians, tokenizer_of
 from benchmarks.univl_step import PAPER_SLOTS
-from pipeline.measuring.synthetic_shards import WORDS, draw_shards
+from pipeline.measuring.synthetic_shards import WORDS, write_synthetic_shards
 from pipeline.recipe_loading import load_recipe
 from pipeline.tokenizer import TextTokenizer
 
@@ -37,7 +37,7 @@ class PlainPairs:
         self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(tokenizer.definition))
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, np.ndarray]:
-        captions, features = json.loads(sample["json"])["captions"], np.load(io.BytesIO(sample["drawn.npy"]))
+        captions, features = json.loads(sample["json"])["captions"], np.load(io.BytesIO(sample["synthetic.npy"]))
         first = self._rng.integers(len(captions) - self._data.bag_size + 1)
         pairs = [self._pair(captions, first + number, features) for number in range(self._data.bag_size)]
         return {name: np.stack([pair[name] for pair in pairs]) for name in pairs[0]}
@@ -76,11 +76,11 @@ class PlainPairs:
 def measure(setting: Setting) -> dict[str, float]:
     recipe, tokenizer = load_recipe(loader_rate.RECIPE), tokenizer_of(BERT_WORDS)
     data = recipe.data_in(loader_rate.STAGE)
-    records = recipe.stages[loader_rate.STAGE].group_size * loader_rate.GROUPS_PER_PASS
+    records = recipe.stages[loader_rate.STAGE].group_size * loader_rate.GROUPS_PER_MICRO_BATCH
     rows, words = [], [*WORDS, *(f"w{number}" for number in range(_SPOKEN_WORDS))]
     with ExitStack() as stack:
         folder, scratch = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
-        tars = [str(tar) for tar in draw_shards(recipe, folder, _RECORDS, words=words).glob("*.tar")]
+        tars = [str(tar) for tar in write_synthetic_shards(recipe, folder, _RECORDS, words=words).glob("*.tar")]
         (definition := scratch / "tokenizer.json").write_text(tokenizer.definition)
         ours = stack.enter_context(_timer(_ROOT, folder, definition))
         older = _as_version_1(folder, scratch / "shards")

@@ -25,7 +25,7 @@ import pipeline
 from benchmarks.model_steps import AUTHORS_FEATURES, paper_sized_model
 from benchmarks.setting import markdown
 from datamodules import datamodule as training_data
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.models.common.registry import find_architecture
 from pipeline.training.performance.trials import bytes_of
 from tests import cuda_lane
@@ -52,14 +52,14 @@ def table(figures: dict[str, Any]) -> str:
     def cells(row: dict[str, Any]) -> list[str]:
         return [
             f"{row['model']}, {row['stage']}",
-            f"{row['records']:g} in {row['passes']}",
+            f"{row['records']:g} in {row['micro_batches']}",
             *(f"{1000 * row[key]:.1f}" for key in ("budget_seconds", "host_seconds")),
             f"{row['host_over_budget']:.2f}",
             f"{row['launches']:.0f} ({row['replays']:.0f})",
             " + ".join(f"{1000 * row['phase_seconds'][phase]:.1f}" for phase in _PHASES),
         ]
 
-    header = ["Paper recipe and stage", "Records in passes", "Budget, ms", "Host, ms", "Host over budget"]
+    header = ["Paper recipe and stage", "Records in micro-batches", "Budget, ms", "Host, ms", "Host over budget"]
     rate = statistics.median(row["small_operators_a_second"] for row in figures["stages"])
     body = markdown([*header, "Launches (graphs)", " + ".join(_PHASES).capitalize()], map(cells, figures["stages"]))
     return f"{body}\n\nA bare loop issues {rate:,.0f} small operators a second."
@@ -92,7 +92,7 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
     recipe, watch, profiler = pipeline.load_recipe(f"{model}/paper", overrides), _UntilSteady(), cProfile.Profile()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        shards = draw_shards(recipe, folder)
+        shards = write_synthetic_shards(recipe, folder)
         cuda_lane.pose_as_first_rank(RANKS)
         stack.enter_context(patch("pipeline.jobs.job.new_model", paper_sized_model))
         loading = partial(_off_the_clock, training_data.load_in_order, watch, profiler if profile else None)
@@ -110,7 +110,7 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
         "model": model,
         "stage": stage,
         "records": recipe.stages[stage].global_batch_size / RANKS,
-        "passes": steps[0].micro_batches,
+        "micro_batches": steps[0].micro_batches,
         "budget_seconds": budget,
         "host_seconds": sum(phases.values()),
         "host_over_budget": sum(phases.values()) / budget,
@@ -126,13 +126,13 @@ def measure_stage(model: str, stage: str, profile: bool = False) -> dict[str, An
 
 def _off_the_clock(load: Any, watch: WatchSteps, profiler: cProfile.Profile | None, *arguments: Any) -> Iterator[Any]:
     """In a job, other processes make the batches. Here many are made at once, so that few steps find cold caches."""
-    passes = load(*arguments)
+    micro_batches = load(*arguments)
     while True:
         with watch.clock_stopped():
             if profiler:
                 profiler.disable()
             ready: deque[Any] = deque()
-            for one in passes:
+            for one in micro_batches:
                 ready.append(one.pin_memory())
                 if len(ready) == _TIMED_STEPS or len(ready) * bytes_of(one.batch) > _MOST_READY_BYTES:
                     break

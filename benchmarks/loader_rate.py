@@ -1,6 +1,6 @@
 """The timed side of `feature_loader`: `python -P loader_rate.py SHARDS TOKENIZER` prints a rate for each line it reads.
 
-It times whichever vidlang is on PYTHONPATH, so it uses only what the first release has too.
+It times whichever vidlang is on PYTHONPATH, so it uses only names that the first release has too.
 """
 
 import sys
@@ -13,13 +13,13 @@ from typing import Any
 
 import datamodules
 from datamodules import BatchPlan, ShardSet, VideoTextDataModule
-from datamodules.batches.clip_readers import FeatureReader, RowGrid
-from pipeline.models.univl.batch import UniVLCollator
-from pipeline.recipe_loading import load_recipe
+from datamodules.clip_readers import FeatureReader, RowGrid
+from pipeline import load_recipe
+from pipeline.models.univl.module import UniVLModule
 from pipeline.tokenizer import TextTokenizer
 
 RECIPE, STAGE = "univl/paper", "joint"
-GROUPS_PER_PASS = 15
+GROUPS_PER_MICRO_BATCH = 15
 _WARM_BATCHES, _TIMED_BATCHES = 5, 100
 
 
@@ -31,9 +31,9 @@ def pairs_a_second(batches: Iterable[Any], pairs_a_batch: int) -> float:
 def main(shards: str, tokenizer: str) -> None:
     recipe = load_recipe(RECIPE)
     stage, data = recipe.stages[STAGE], recipe.data_in(STAGE)
-    plan = BatchPlan(stage.group_size * GROUPS_PER_PASS, stage.group_size, GROUPS_PER_PASS)
-    reader = FeatureReader(RowGrid(1, recipe.video.max_frames), "drawn", 1)
-    collator = UniVLCollator(data, TextTokenizer(Path(tokenizer).read_text()), reader, tuple(stage.weights))
+    plan = BatchPlan(stage.group_size * GROUPS_PER_MICRO_BATCH, stage.group_size, GROUPS_PER_MICRO_BATCH)
+    reader = FeatureReader(RowGrid(1, recipe.video.max_frames), "synthetic", 1)
+    collator = UniVLModule.builder_class(data, TextTokenizer(Path(tokenizer).read_text()), reader, tuple(stage.weights))
     print(Path(datamodules.__file__).resolve().parents[1], flush=True)
     for _ in sys.stdin:
         module = VideoTextDataModule(ShardSet(shards), collator, plan, steps=10**6, workers=1)

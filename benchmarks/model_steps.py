@@ -19,7 +19,7 @@ from pipeline.config.schema import Recipe
 from pipeline.core.devices import keep_freed_memory
 from pipeline.jobs.stage import collator_for, trainable_network
 from pipeline.measuring.memory import peak_bytes
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.models.clipbert.reader import SparseReader
 from pipeline.models.common.registry import ARCHITECTURES, find_architecture
 from pipeline.models.common.saved_model import SavedModel
@@ -31,8 +31,8 @@ from pipeline.training.performance.bare_loop import BareLoop, seconds_of
 from pipeline.training.performance.fast_path import Offer
 from pipeline.training.starting import new_model
 
-_PASSES = {
-    # Records in a group and groups in a pass: on a CPU, where a step is 1 to 3 TFLOP, and then on a GPU.
+_MICRO_BATCHES = {
+    # Records in a group and groups in a micro-batch: on a CPU, where a step is 1 to 3 TFLOP, and then on a GPU.
     "univl": ((2, 8), (2, 30)),
     "videobert": ((8, 3), (8, 16)),
     "hero": ((12, 1), (32, 2)),
@@ -71,14 +71,14 @@ def table(figures: dict[str, float], setting: Setting) -> str:
 
 def measure_model(name: str, setting: Setting, overrides: dict[str, Any] | None = None) -> dict[str, float]:
     """Of the last stage. The largest batch goes first, untimed, so that later ones find their memory mapped."""
-    device, (size, groups) = setting.device, _PASSES[name][setting.on_gpu]
+    device, (size, groups) = setting.device, _MICRO_BATCHES[name][setting.on_gpu]
     keep_freed_memory(device)
     sizes = {"stages.all.group_size": size, "stages.all.global_batch_size": size * groups, "model.text_weights": None}
     gpu = {} if name in _COMPILED_ON_A_GPU else {"trainer.compile": False}
     recipe = load_recipe(f"{name}/paper", sizes | AUTHORS_FEATURES.get(name, {}) | gpu | (overrides or {}))
     stage = list(recipe.stages)[-1]
     with tempfile.TemporaryDirectory() as folder:
-        shards = ShardSet(draw_shards(recipe, Path(folder), with_video=False))
+        shards = ShardSet(write_synthetic_shards(recipe, Path(folder), with_video=False))
         model = paper_sized_model(recipe, shards)
         rounds = setting.rounds * (2 if recipe.stages[stage].tasks else 1)
         steps = [_step(recipe, stage, model, shards, number) for number in range(rounds)]

@@ -19,7 +19,7 @@ from pipeline.recipe_loading import load_recipe
 from pipeline.training.starting import new_model
 
 _SHARD_RECORDS = 2000
-_FEATURES = Extractor("toy", "drawn", 16, rate=2)
+_FEATURES = Extractor("toy", "synthetic", 16, rate=2)
 _WIDE_EMBEDDINGS = {"model.width": 32, "model.embedding_width": 768, "model.text_layers": 1, "model.queue_size": 16}
 """A narrow VICTOR whose embeddings are as wide as a paper-sized model's, as only those grow with the set."""
 

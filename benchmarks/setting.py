@@ -53,7 +53,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def tokenizer_of(size: int) -> TextTokenizer:
-    """WordPiece with as many tokens as a published vocabulary, in which each drawn word is one."""
+    """WordPiece with as many tokens as a published vocabulary, in which each word of the synthetic shards is one."""
     fillers = [f"w{number}" for number in range(size)]
     spare = TextTokenizer.counted([*WORDS, *fillers], size + len(WORDS)).size - size
     return TextTokenizer.counted([*WORDS, *fillers[:-spare]], size)

@@ -14,7 +14,7 @@ import pipeline
 from benchmarks.setting import Setting, markdown, medians
 from launch.processes.local import vidlang_command
 from pipeline.checkpoint.store import CheckpointStore
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.training.performance.bare_loop import BareLoop, seconds_of
 
 _ONE_GROUP = {
@@ -70,7 +70,7 @@ def measure(setting: Setting) -> dict[str, float]:
     settings = _ONE_GROUP | {"trainer.accelerator": setting.device.type, "trainer.precision": setting.precision}
     with tempfile.TemporaryDirectory() as name:
         folder, beside = Path(name), _BesideABareLoop()
-        shards = draw_shards(pipeline.load_recipe("univl/paper"), folder)
+        shards = write_synthetic_shards(pipeline.load_recipe("univl/paper"), folder)
         steps = {"trainer.steps": _WARM_STEPS + 4 * setting.rounds + 1}
         pipeline.train("univl/paper", shards, folder / "run", settings | steps, callbacks=[beside])
         figures = medians(beside.rows[_WARM_STEPS:-1], "train_")  # The last step saves.

@@ -111,6 +111,7 @@ PATHS = {
     "weights": "core.weights",
 }
 NAMES = {
+    "measuring.drawn_shards": {"draw_shards": "write_synthetic_shards"},
     "models.videobert.vocabulary": {"fit_vocabulary": "pipeline:fit_vocabulary"},
     "layers.attention": {"Pattern": "AttentionMask", "Subset": "pipeline.layers.kernels.masks:Subset"},
     "models.base": {"Builder": "Collator"},

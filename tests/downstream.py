@@ -17,7 +17,7 @@ from tests.every_model import Bench
 
 CORE_TASKS = ["retrieval", "classification", "segmentation", "localisation", "qa", "captioning"]
 _WORDS = [*GROUNDS, *COLOURS, *SHAPES]
-CODED = Extractor("coded", "drawn", len(_WORDS))
+CODED = Extractor("coded", "synthetic", len(_WORDS))
 KINDS = {"classification": ["ground"], "segmentation": ["step"], "anticipation": ["step"], "recommendation": ["viewer"]}
 QUIET = {"trainer.accelerator": "cpu", "trainer.workers": 0, "wandb.mode": "disabled"}
 BRIEF = {

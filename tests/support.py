@@ -20,7 +20,7 @@ from pipeline.checkpoint.store import CheckpointStore
 from pipeline.core.weights import MOMENTS
 
 WORDS = ["chop", "onion", "stir", "the", "pan", "add", "salt", "now", "slowly", "pour", "water", "mix", "it", "well"]
-TOY_EXTRACTOR = Extractor("toy", "drawn", 12)
+TOY_EXTRACTOR = Extractor("toy", "synthetic", 12)
 
 # Stages of 12 and 8 steps. Five groups divide unevenly over any number of ranks, which brings in fillers.
 TOY = {

@@ -71,7 +71,7 @@ class TwoTowers(pipeline.Network):
         super().__init__(config, vocabulary_size, feature_width)
         self.text_encoder = TextEncoder(config, vocabulary_size, config.text_positions, config.text_layers)
         self.projection = nn.Linear(feature_width, config.width)
-        self.placement = PositionEmbeddings(config, positions=512)
+        self.positions = PositionEmbeddings(config, positions=512)
         self.video_encoder = Encoder(config, config.video_layers)
         self.word_head = TiedHead(config, self.text_encoder.words.weight)
         self.apply(pipeline.initialise_like_bert)
@@ -81,7 +81,7 @@ class TwoTowers(pipeline.Network):
         return self._pool(self.text_encoder(ids, mask), mask)
 
     def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
-        frames = self.placement(self.projection(self.features(video)), mask.queries.position)
+        frames = self.positions(self.projection(self.features(video)), mask.queries.position)
         return self._pool(self.video_encoder(frames, mask), mask)
 
     def losses(self, batch: Batch, objectives: Collection[str]) -> Losses:
@@ -95,7 +95,7 @@ class TwoTowers(pipeline.Network):
         return losses
 
     def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
-        parts = {"mil_nce": [self.projection, self.placement, self.video_encoder], "mlm": [self.word_head]}
+        parts = {"mil_nce": [self.projection, self.positions, self.video_encoder], "mlm": [self.word_head]}
         return [self.text_encoder, *(part for name in objectives for part in parts[name])]
 
     def load_text_weights(self, weights: Any) -> None:

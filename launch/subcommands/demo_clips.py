@@ -1,4 +1,4 @@
-"""Drawn clips with motion and sound, each with a caption that says what it shows."""
+"""Synthetic clips with motion and sound, each with a caption that says what it shows."""
 
 import csv
 import itertools

@@ -69,7 +69,7 @@ def encoder_keys(ours: str, theirs: str, layers: int) -> KeyMap:
     return keys
 
 
-def placement_keys(ours: str, theirs: str, types: bool) -> KeyMap:
+def position_keys(ours: str, theirs: str, types: bool) -> KeyMap:
     keys = module_keys(f"{ours}.norm", f"{theirs}.LayerNorm")
     keys[f"{ours}.positions.weight"] = (f"{theirs}.position_embeddings.weight",)
     if types:
@@ -81,7 +81,7 @@ def text_encoder_keys(ours: str, theirs: str, layers: int) -> KeyMap:
     """Both prefixes end in a dot or are empty."""
     return (
         {f"{ours}words.weight": (f"{theirs}embeddings.word_embeddings.weight",)}
-        | placement_keys(f"{ours}placement", f"{theirs}embeddings", types=True)
+        | position_keys(f"{ours}placement", f"{theirs}embeddings", types=True)
         | encoder_keys(f"{ours}encoder", f"{theirs}encoder", layers)
     )
 
@@ -198,6 +198,6 @@ class TextWeights:
 
 
 def _bert_name(key: str) -> str:
-    for mask, replacement in _TO_BERT_NAMES:
-        key = re.sub(mask, replacement, key)
+    for pattern, replacement in _TO_BERT_NAMES:
+        key = re.sub(pattern, replacement, key)
     return key

@@ -27,7 +27,7 @@ from pipeline.distributed.cluster import Cluster
 from pipeline.hub.exporting import Location
 from pipeline.jobs.stage import collators_by_step, trainable_network, training_precision, trials_for
 from pipeline.measuring import memory
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import SavedModel
 from pipeline.models.common.video_input import open_reader, source_of
@@ -40,7 +40,7 @@ log = logging.getLogger("vidlang")
 
 _ENDLESS = 10**9
 _MOST_MICRO_BATCHES = 200
-_WARM_PASSES = {"cpu": 1, "cuda": 20}
+_WARM_MICRO_BATCHES = {"cpu": 1, "cuda": 20}
 """A GPU captures a graph for each of the common shapes in these."""
 _BATCHES_AHEAD = 2
 """Of each worker, as torch's loader keeps them. They were made before the clock started."""
@@ -96,7 +96,7 @@ def bench(
     device = pick_device(resolved.trainer.accelerator)
     keep_freed_memory(device)
     with ExitStack() as stack:
-        location = shards or draw_shards(resolved, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        location = shards or write_synthetic_shards(resolved, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         opened = ShardSet(location)
         model = first_model(resolved, opened, init)
         find_architecture(resolved.architecture).check_shards(resolved, opened)
@@ -145,11 +145,11 @@ class _Rig:
         if largest < asked and (device.type == "cpu" or settings.groups_per_micro_batch):
             remedy = f"--stages.{self.stage}.groups_per_micro_batch {largest}"
             remedy = remedy if largest else "--trainer.activation_checkpointing true, or a smaller group_size"
-            raise UserError(f"a pass of {asked} groups does not fit in memory here with a margin; use {remedy}")
+            raise UserError(f"a micro-batch of {asked} groups does not fit in memory here with a margin; use {remedy}")
 
         totals = self._run_model(loop, plan, seconds)
         records = groups * plan.group_size
-        step_seconds = (totals["seconds"] * records / totals["records"]) + totals["update"] / totals["passes"]
+        step_seconds = (totals["seconds"] * records / totals["records"]) + totals["update"] / totals["micro_batches"]
         model_rate, workers = records / step_seconds, max(1, recipe.trainer.workers)
         return StageBench(
             stage=self.stage,
@@ -167,22 +167,22 @@ class _Rig:
 
     def _loader_rate(self, plan: BatchPlan, seconds: float) -> float:
         workers = self.recipe.trainer.workers
-        with closing(self._micro_batches(plan, workers)) as passes:
-            for _ in islice(passes, 1 + _BATCHES_AHEAD * workers):
+        with closing(self._micro_batches(plan, workers)) as micro_batches:
+            for _ in islice(micro_batches, 1 + _BATCHES_AHEAD * workers):
                 pass
             start, records = time.perf_counter(), 0
-            for number, (one, _) in enumerate(passes, 1):
+            for number, (one, _) in enumerate(micro_batches, 1):
                 records += len(one.keys)
                 if time.perf_counter() - start >= seconds and number % max(1, workers) == 0:
                     break
             return records / (time.perf_counter() - start)
 
     def _run_model(self, loop: BareLoop, plan: BatchPlan, seconds: float) -> dict[str, float]:
-        """Sums over timed passes. Each is a step of its own, so that a recipe that draws tasks shows their mix."""
-        totals = dict.fromkeys(["passes", "records", "tokens", "flops", "seconds", "update"], 0.0)
+        """Sums over timed micro-batches. Each is a step of its own, to show the mix of tasks that a recipe samples."""
+        totals = dict.fromkeys(["micro_batches", "records", "tokens", "flops", "seconds", "update"], 0.0)
         size = -(-plan.groups // (plan.world_size * plan.micro_batches))
-        with closing(self._micro_batches(BatchPlan(size * plan.group_size, plan.group_size, size), 0)) as passes:
-            for number, (one, weights) in enumerate(islice(passes, _MOST_MICRO_BATCHES)):
+        with closing(self._micro_batches(BatchPlan(size * plan.group_size, plan.group_size, size), 0)) as micro_batches:
+            for number, (one, weights) in enumerate(islice(micro_batches, _MOST_MICRO_BATCHES)):
                 batch = to_device(one.batch, self.device)
                 loop.execution.flops = 0 if loop.network.task else None
                 spent = seconds_of(self.device, loop.accumulate, batch, weights)
@@ -190,7 +190,7 @@ class _Rig:
                 if plan.micro_batches > 1 and not weights.keys().isdisjoint(loop.stage.global_negatives):
                     spent += seconds_of(self.device, torch.no_grad()(loop.forward), batch, weights)  # Caching.
                 update, work = seconds_of(self.device, loop.update), loop.network.total_work(one.batch, weights)
-                if number >= _WARM_PASSES[self.device.type]:
+                if number >= _WARM_MICRO_BATCHES[self.device.type]:
                     for name, value in zip(
                         totals, (1, len(one.keys), work.tokens, work.flops or counted, spent, update), strict=True
                     ):
@@ -204,8 +204,8 @@ class _Rig:
         settings = self.recipe.stages[self.stage]
         whole = replace(self.recipe, stages={self.stage: replace(settings, objectives=settings.weights, tasks={})})
         plan = BatchPlan(groups * settings.group_size, settings.group_size, groups)
-        with closing(replace(self, recipe=whole)._micro_batches(plan, 0)) as passes:
-            one, weights = next(passes)
+        with closing(replace(self, recipe=whole)._micro_batches(plan, 0)) as micro_batches:
+            one, weights = next(micro_batches)
         return to_device(one.batch, self.device), weights
 
     def _micro_batches(

@@ -1,4 +1,4 @@
-"""How much memory a pass takes, and how large a pass fits."""
+"""How much memory a micro-batch takes, and the largest that fits."""
 
 import os
 from collections.abc import Callable

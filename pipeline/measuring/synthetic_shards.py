@@ -26,7 +26,7 @@ _REGIONS, _REGION_WIDTH, _REGION_CLASSES, _REGION_RATE = 36, 2048, 1601, 0.02
 _DENSE_CAPTION_SECONDS, _DENSE_CAPTIONS = 2, 5
 
 
-def draw_shards(
+def write_synthetic_shards(
     recipe: Recipe, folder: Path, records: int = 32, with_video: bool | None = None, words: Sequence[str] = WORDS
 ) -> Path:
     """Noise for features and a panning texture for video, under narration at the pace of speech.

@@ -34,8 +34,8 @@ AS_THE_AUTHORS_NAME_THEM = {
 
 
 def renamed(key):
-    for mask, name in AS_THE_AUTHORS_NAME_THEM.items():
-        key = re.sub(mask, name, key)
+    for pattern, name in AS_THE_AUTHORS_NAME_THEM.items():
+        key = re.sub(pattern, name, key)
     return key
 
 

@@ -156,10 +156,10 @@ def leaves(value, fields, path=""):
         yield path, value
 
 
-def digests(passes, fields):
+def digests(micro_batches, fields):
     """One for each field of the batch, so that a failure says where to look."""
     found = {}
-    for one in passes:
+    for one in micro_batches:
         for path, value in leaves(one, fields):
             digest = found.setdefault(".".join(path.split("[")[0].split(".")[1:3]), hashlib.sha256())
             if isinstance(value, torch.Tensor):

@@ -24,9 +24,9 @@ def test_every_released_model_is_pinned():
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_the_batches_keys_and_skips_are_the_released_ones(folder, name, workers):
-    passes = micro_batches_of(CASES[name], folder, workers)
-    assert any(one.skips for one in passes)
-    assert digests(passes, dict(RELEASED["fields"])) == RELEASED[name]
+    micro_batches = micro_batches_of(CASES[name], folder, workers)
+    assert any(one.skips for one in micro_batches)
+    assert digests(micro_batches, dict(RELEASED["fields"])) == RELEASED[name]
 
 
 @pytest.mark.parametrize("name", ["univl bags", "vlm many clips"])

@@ -18,7 +18,7 @@ from lightning.pytorch import Callback
 import pipeline
 from datamodules.workers.parallel import available_cores
 from pipeline.layers.runtime import graphs
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from tests import cuda_lane
 from tests.cuda_lane.steps import WatchSteps
 from tests.downstream import BRIEF, CORE_TASKS, KINDS, export_new, write_coded, write_synthetic
@@ -218,11 +218,11 @@ def as_first_of_eight(case):
     ("model", "skipped", "most"),
     [("univl", "joint", 276), ("univl", "encoders", 778), ("vlm", None, 371), ("actbert", None, 1470)],
 )
-def test_a_paper_recipe_on_eight_gpus_is_one_pass_of_few_launches(tmp_path, model, skipped, most):
+def test_a_paper_recipe_on_eight_gpus_is_one_micro_batch_of_few_launches(tmp_path, model, skipped, most):
     """At the paper's depth and batch, which decide the launches, and narrow. ActBERT's groups are split."""
     narrow = {"model.width": 64, "model.heads": 4, "model.feedforward_width": 64, "model.text_weights": None}
     narrow |= {"video.feature_width": 8, "trainer.workers": 1} | ({f"stages.{skipped}.steps": 0} if skipped else {})
-    shards = draw_shards(pipeline.load_recipe(f"{model}/paper", narrow), tmp_path)
+    shards = write_synthetic_shards(pipeline.load_recipe(f"{model}/paper", narrow), tmp_path)
     case = Train(f"{model}/paper", shards, tmp_path / "run", narrow | UNCOMPILED)
     steps = cuda_lane.run(partial(as_first_of_eight, case), devices=8)
     usual = [step for step in steps[WARM_STEPS:] if not step.counts.captures]
@@ -243,7 +243,7 @@ def test_ranks_share_the_cores_before_they_compile_and_so_train_with_the_layers_
     assert threads == max(1, available_cores() // 8) and not any(step.compilations for step in steps)
 
 
-def test_a_pass_is_as_large_as_memory_holds_and_stays_so_for_the_run(features, tmp_path):
+def test_a_micro_batch_is_as_large_as_memory_holds_and_stays_so_for_the_run(features, tmp_path):
     wide = {
         "model.width": 512,
         "model.feedforward_width": 8192,

@@ -6,7 +6,7 @@ from launch.subcommands.demo_clips import COLOURS, DIRECTIONS, SAMPLE_RATE, shuf
 from tests.support import cli
 
 
-def test_a_drawn_clip_shows_and_sounds_as_its_caption_says(synthetic):
+def test_a_synthetic_clip_shows_and_sounds_as_its_caption_says(synthetic):
     for number, scene in enumerate(shuffled_scenes(0)[:6]):
         with (synthetic.parent / f"clip{number:04d}.mp4").open("rb") as file:
             with open_video(file) as video:

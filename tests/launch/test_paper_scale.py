@@ -3,7 +3,7 @@
 import pytest
 
 import pipeline
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from tests.every_model import MODELS
 from tests.support import cli
 
@@ -24,7 +24,7 @@ def test_every_rank_has_work_and_the_batch_is_the_papers(model):
 def test_a_slurm_launch_is_accepted(model, tmp_path, capfd):
     """At full size, but without the published text weights and visual words, which change no batch."""
     overrides = {"model.text_weights": "null"} | ({"model.tree_levels": 1} if model == "videobert" else {})
-    shards = draw_shards(pipeline.load_recipe(f"{model}/paper", overrides), tmp_path)
+    shards = write_synthetic_shards(pipeline.load_recipe(f"{model}/paper", overrides), tmp_path)
     flags = ["--shards", shards, "--out", tmp_path / "run", *(f"--{key}={value}" for key, value in overrides.items())]
     for nodes in NODES:
         arguments = "launch", "slurm", f"{model}/paper", "--nodes", nodes, "--devices", 8, "--dry_run"

@@ -11,7 +11,7 @@ import pipeline
 from datamodules import ShardSet
 from datamodules.core.errors import UserError
 from pipeline.measuring import memory
-from pipeline.measuring.synthetic_shards import draw_shards
+from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.training.performance.bare_loop import BareLoop
 from tests.support import TOY, assert_identical_runs, cli, curve, train_toy
 
@@ -43,10 +43,10 @@ def test_bench_without_shards_draws_video_and_prints_a_table(capfd):
 @pytest.mark.parametrize(
     ("model", "kinds"), [("actbert", {"regions", "actions"}), ("decembert", {"dense_captions"}), ("hero", set())]
 )
-def test_drawn_shards_hold_the_streams_that_a_recipe_reads(tmp_path, model, kinds):
+def test_synthetic_shards_hold_the_streams_that_a_recipe_reads(tmp_path, model, kinds):
     overrides = {"model.text_weights": None, "video.feature_width": 8, "trainer.workers": 0}
     overrides |= {"stages.all.global_batch_size": 2, "stages.all.group_size": 2, "trainer.accelerator": "cpu"}
-    shards = draw_shards(pipeline.load_recipe(f"{model}/small", overrides), tmp_path, records=3)
+    shards = write_synthetic_shards(pipeline.load_recipe(f"{model}/small", overrides), tmp_path, records=3)
     assert {extractor.kind for extractor in ShardSet(shards).streams.values()} == {"features", *kinds}
     (stage,) = pipeline.bench(f"{model}/small", shards, overrides, seconds=0.01).stages
     assert stage.tokens_per_second > 0

@@ -108,7 +108,7 @@ def in_buckets(inputs: StackInputs) -> StackInputs:
 
 
 def copy_rows(fixed: Tensor, rows: Tensor) -> None:
-    """Fillers get zeros each time: what a diverged pass left there would turn their zero gradients into NaN."""
+    """Fillers get zeros each time: what a diverged step left there would turn their zero gradients into NaN."""
     count = rows.shape[0]
     fixed[:count].copy_(rows)
     fixed[count:].zero_()

@@ -43,7 +43,7 @@ class Recorder:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """For warming up and recording, neither of which may use up the pass's random numbers."""
+        """For warming up and recording, neither of which may use up the forward pass's random numbers."""
         main, collects = torch.cuda.current_stream(self._device), gc.isenabled()
         self._stream.wait_stream(main)
         gc.disable()  # Freeing an old graph would spoil the capture that is under way.
@@ -133,7 +133,7 @@ class _Stack:
 
 
 class _Use:
-    """A pass may use a stack several times, and each use keeps its own activations until its backward pass."""
+    """A forward pass may use a stack several times, and each use keeps its own activations until its backward pass."""
 
     recorder: Recorder
 

@@ -159,7 +159,7 @@ class GridCNN(nn.Module):
 
 @cache
 def frame_flops(config: ClipBERTConfig, size: int, backward: bool) -> int:
-    """Of one frame's pass, counted on a copy that has shapes and no values."""
+    """Of one frame's forward pass, counted on a copy that has shapes and no values."""
     with torch.device("meta"), torch.enable_grad():
         cnn = GridCNN(config)
         with FlopCounterMode(display=False) as counter:
@@ -170,6 +170,6 @@ def frame_flops(config: ClipBERTConfig, size: int, backward: bool) -> int:
 
 
 def _timm_name(name: str) -> str:
-    for mask, replacement in _TO_TIMM_NAMES:
-        name = re.sub(mask, replacement, name)
+    for pattern, replacement in _TO_TIMM_NAMES:
+        name = re.sub(pattern, replacement, name)
     return name

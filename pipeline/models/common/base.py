@@ -179,7 +179,7 @@ class Network(nn.Module, ABC):
         return losses
 
     def total_work(self, batch: Any, objectives: Collection[str]) -> Work:
-        """With the encoder's passes for added objectives. Their heads are left out.
+        """With the encoder's forward passes for added objectives. Their heads are left out.
 
         A task may use the network in any way, so the FLOPs of fine-tuning are counted as they are done, not here.
         """
@@ -190,8 +190,8 @@ class Network(nn.Module, ABC):
         own = self._own(batch, objectives)
         work = self.work(batch.own, own) if own else Work(0, 0)
         assert isinstance(self, JointEncoder)
-        passes = [view.pairs for view in batch.views.values()] or [batch.clean]
-        flops = 3 * sum(self.pair_flops(pairs) for pairs in passes) + self.backbone_flops(batch.video)
+        encoded = [view.pairs for view in batch.views.values()] or [batch.clean]
+        flops = 3 * sum(self.pair_flops(pairs) for pairs in encoded) + self.backbone_flops(batch.video)
         return Work(work.tokens + len(batch.clean.ids) + len(batch.video), work.flops + flops)
 
     def _own(self, batch: WithAdded, objectives: Collection[str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from pipeline.layers.pretrained import (
     attention_keys,
     encoder_keys,
     module_keys,
-    placement_keys,
+    position_keys,
     text_encoder_keys,
 )
 from pipeline.models.common.conversion import Conversion, Shapes, heads_for
@@ -97,10 +97,10 @@ def _keys(config: HEROConfig) -> KeyMap:
     }
     keys = (
         text_encoder_keys("cross_modal_encoder.", f"{_CROSS_MODAL}.", config.text_layers)
-        | placement_keys("frame_embedding.placement", _FRAMES, types=False)
-        | placement_keys("temporal_encoder.placement", f"{_TEMPORAL}.embeddings", types=False)
+        | position_keys("frame_embedding.placement", _FRAMES, types=False)
+        | position_keys("temporal_encoder.placement", f"{_TEMPORAL}.embeddings", types=False)
         | encoder_keys("temporal_encoder.encoder", f"{_TEMPORAL}.encoder", config.temporal_layers)
-        | placement_keys("query_encoder.placement", f"{_QUERY}.query_pos_embed", types=False)
+        | position_keys("query_encoder.placement", f"{_QUERY}.query_pos_embed", types=False)
         | attention_keys("query_encoder.attention", f"{attention}.self", f"{attention}.output")
     )
     for ours, theirs in modules.items():

@@ -12,7 +12,7 @@ from pipeline.layers.pretrained import (
     feedforward_keys,
     head_keys,
     module_keys,
-    placement_keys,
+    position_keys,
     text_encoder_keys,
 )
 from pipeline.models.common.conversion import Conversion, Shapes, bert_tokenizer, heads_for
@@ -70,9 +70,9 @@ def _keys(config: UniVLConfig) -> KeyMap:
         text_encoder_keys("text_encoder.", "bert.", config.text_layers)
         | module_keys("video_encoder.input_norm", "normalize_video.visual_norm2d")
         | module_keys("video_encoder.projection", "visual.embeddings.word_embeddings")
-        | placement_keys("video_encoder.placement", "visual.embeddings", types=False)
+        | position_keys("video_encoder.placement", "visual.embeddings", types=False)
         | encoder_keys("video_encoder.encoder", "visual.encoder", config.video_layers)
-        | placement_keys("cross_encoder.placement", "cross.embeddings", types=True)
+        | position_keys("cross_encoder.placement", "cross.embeddings", types=True)
         | encoder_keys("cross_encoder.encoder", "cross.encoder", config.cross_layers)
         | module_keys("text_decoder.placement.norm", "decoder.embeddings.LayerNorm")
         | head_keys("text_decoder.head.", "decoder.classifier.cls.predictions")

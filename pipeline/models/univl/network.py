@@ -157,7 +157,7 @@ class UniVL(Network):
     def _encode_versions(self, batch: UniVLBatch, features: Tensor, clean: bool) -> tuple[Tensor, Tensor]:
         """`(versions, rows, width)` of each side: clean if asked for, then corrupted if the batch has that.
 
-        Both versions share one pass, so each weight is read once and gets one gradient.
+        Both versions share one forward pass, so each weight is read once and gets one gradient.
         """
         ids, text, frames, hidden = batch.ids, batch.text, batch.frames, None
         if (cross := batch.cross) is not None:

@@ -144,7 +144,7 @@ class VATT(Network):
         return F.normalize(self.text_head(states).float(), dim=-1)
 
     def _in_space_of(self, objective: str, videos: Tensor) -> Tensor:
-        # Fine-tuning keeps the running statistics, as a pass's own would depend on the cluster.
+        # Fine-tuning keeps the running statistics, as a micro-batch's own would depend on the cluster.
         pretrains = self.training and self.task is None
         for number in range(_HEAD_DEPTH[objective]):
             running = None if pretrains else (self._running[number].mean, self._running[number].variance)

@@ -23,7 +23,7 @@ from tests.datamodules.samples import sampled_from
 from tests.support import lines, train_toy, write_feature_shards
 
 STORED = Path(__file__).parents[2] / "compatibility" / "version-2" / "shards"
-STREAMS = {"toy": Extractor("toy", "drawn", 300), "verbs": Extractor("verbs", "drawn", 0, kind="actions")}
+STREAMS = {"toy": Extractor("toy", "synthetic", 300), "verbs": Extractor("verbs", "synthetic", 0, kind="actions")}
 SECONDS = {"short": 3, "long": 120, "a-key-of-over-a-hundred-letters" * 4: 110}
 
 

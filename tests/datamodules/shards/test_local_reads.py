@@ -24,7 +24,7 @@ def one_video(folder, seconds):
     shard = write_shard(
         folder / "shard-000000.tar", [(Record("v", duration=seconds), {"toy.npy": encode_features(rows)})]
     )
-    Manifest([shard], streams={"toy": Extractor("toy", "drawn", 1024)}).write(folder)
+    Manifest([shard], streams={"toy": Extractor("toy", "synthetic", 1024)}).write(folder)
     return ShardSet(folder), rows
 
 

@@ -52,8 +52,8 @@ def test_a_rank_keeps_to_its_own_shards_and_to_a_few_at_a_time():
 
 
 @given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 6))
-def test_ranks_and_passes_share_out_every_group_once(groups, ranks, per_pass):
-    plan = BatchPlan(3 * groups, 3, per_pass, min(ranks, groups))
+def test_ranks_and_micro_batches_share_out_every_group_once(groups, ranks, per_micro_batch):
+    plan = BatchPlan(3 * groups, 3, per_micro_batch, min(ranks, groups))
     shares = [[plan.groups_of(rank, index) for index in range(plan.micro_batches)] for rank in range(plan.world_size)]
     assert [group for share in shares for passed in share for group in passed] == list(range(groups))
-    assert all(share[0] and max(map(len, share)) <= per_pass for share in shares)
+    assert all(share[0] and max(map(len, share)) <= per_micro_batch for share in shares)

@@ -42,7 +42,7 @@ def large(tmp_path_factory):
     """One record with a member of 2 MB."""
     folder, rows = tmp_path_factory.mktemp("large"), np.random.default_rng(0).normal(size=(1000, 1024))
     entry = write_shard(folder / "s.tar", [(Record("v", duration=1000), {"toy.npy": encode_features(rows)})])
-    Manifest([entry], streams={"toy": Extractor("toy", "drawn", 1024)}).write(folder)
+    Manifest([entry], streams={"toy": Extractor("toy", "synthetic", 1024)}).write(folder)
     with serving(folder) as server:
         yield folder, server
 

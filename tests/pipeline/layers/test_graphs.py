@@ -97,7 +97,7 @@ def test_a_decoder_replays_with_its_memory(recorder):
     assert (recorder.captures, recorder.replays) == (2, 6)
 
 
-def test_a_stack_used_twice_in_a_pass_keeps_both_sets_of_activations(recorder):
+def test_a_stack_used_twice_in_a_forward_pass_keeps_both_sets_of_activations(recorder):
     twins, rng = Twins(Encoder(CONFIG, 2)), np.random.default_rng(0)
     for _ in range(2):
         twins.assert_equal_on(encoder_call(rng), encoder_call(rng))
@@ -138,7 +138,7 @@ def test_updates_are_seen_and_moved_weights_or_gradients_are_captured_again(reco
         assert recorder.captures == captures
 
 
-def test_a_pass_that_is_not_finite_leaves_nothing_in_the_buffers():
+def test_a_micro_batch_that_is_not_finite_leaves_nothing_in_the_buffers():
     twins, rng = Twins(Encoder(CONFIG, 2)), np.random.default_rng(0)
     states, *rest = encoder_call(rng, 12)
     with twins.execution.active():
@@ -147,7 +147,7 @@ def test_a_pass_that_is_not_finite_leaves_nothing_in_the_buffers():
     twins.assert_equal_on(encoder_call(rng, 2))
 
 
-def test_a_pass_without_gradients_drops_the_same_elements():
+def test_a_forward_pass_without_gradients_drops_the_same_elements():
     twins, call, outputs = Twins(Encoder(CONFIG, 2)), encoder_call(np.random.default_rng(0)), []
     for enabled in (False, True, False):
         torch.manual_seed(0)

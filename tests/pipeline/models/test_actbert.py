@@ -185,8 +185,8 @@ def test_the_paper_recipe_takes_a_real_step(tmp_path):
         }
 
     streams = {
-        "motion": Extractor("motion", "drawn", 2048),
-        "objects": Extractor("objects", "drawn", 2048, kind="regions", classes=1601),
+        "motion": Extractor("motion", "synthetic", 2048),
+        "objects": Extractor("objects", "synthetic", 2048, kind="regions", classes=1601),
         "verbs": Extractor("verbs", "none", 0, kind="actions"),
     }
     shard = write_shard(tmp_path / "shard-000000.tar", map(video, range(2), ["chop the onion", "stir the pan"]))

@@ -68,8 +68,8 @@ def reconstruction(network, sample):
     memory = torch.cat([states.words, states.frames])
     for length in range(1, len(shown) + 1):  # Each word from a prefix alone, so no later one can have leaked.
         prefix, tokens = pipeline.pack([shown[:length]])
-        to_memory = pipeline.Pattern.full(tokens, pipeline.pack([np.zeros(len(memory))])[1])
-        last = decoder(prefix, pipeline.Pattern.causal(tokens), memory, to_memory)[-1]
+        to_memory = pipeline.AttentionMask.full(tokens, pipeline.pack([np.zeros(len(memory))])[1])
+        last = decoder(prefix, pipeline.AttentionMask.causal(tokens), memory, to_memory)[-1]
         terms.append(-decoder.head(last).log_softmax(0)[sample.pair.ids[length]])
     return terms
 

@@ -102,7 +102,7 @@ def test_the_paper_recipe_has_the_derived_size():
 
 @pytest.mark.acceptance
 def test_the_paper_recipe_takes_a_real_step_with_bert_frozen(tmp_path):
-    shards = write_feature_shards(tmp_path / "shards", [2], extractor=Extractor("s3d", "drawn", 1024, window=30))
+    shards = write_feature_shards(tmp_path / "shards", [2], extractor=Extractor("s3d", "synthetic", 1024, window=30))
     small = {"stages.all.global_batch_size": 2, "stages.all.group_size": 2, "trainer.steps": 1, "trainer.workers": 0}
     pipeline.train("cbt/paper", shards, tmp_path / "run", small)
     assert 0 < curve(tmp_path / "run")[0]["gradient_norm"] < math.inf

@@ -173,7 +173,9 @@ def test_the_paper_recipe_has_the_derived_size():
 
 @pytest.mark.acceptance
 def test_the_paper_recipe_takes_a_real_step(tmp_path):
-    features = write_feature_shards(tmp_path / "features", [2], extractor=Extractor("appearance_motion", "drawn", 4096))
+    features = write_feature_shards(
+        tmp_path / "features", [2], extractor=Extractor("appearance_motion", "synthetic", 4096)
+    )
     (tmp_path / "dense.csv").write_text("video,caption\nv0,a steel pan\nv0,a wooden table\nv1,a red onion\n")
     pipeline.extract(features, "caption_file", tmp_path / "dense", annotations=tmp_path / "dense.csv", workers=0)
     settings = {"trainer.steps": 1, "stages.all.global_batch_size": 2, "data.mismatch_rate": 0}

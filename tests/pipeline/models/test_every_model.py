@@ -67,7 +67,7 @@ def test_every_trainable_parameter_gets_a_gradient(bench):
         assert [key for key, gradient in trainable.items() if gradient is None or not gradient.isfinite().all()] == []
 
 
-def test_a_pass_reads_no_value_back_from_the_device(bench, monkeypatch):
+def test_a_micro_batch_reads_no_value_back_from_the_device(bench, monkeypatch):
     """The meta device has shapes and no values, so whatever would wait for a GPU fails there."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It knows no such device.
     collator, device = bench.collator(), torch.device("meta")

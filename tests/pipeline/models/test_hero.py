@@ -264,7 +264,7 @@ def test_the_paper_recipe_has_the_published_size_and_task_mix():
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
 def test_the_paper_recipe_takes_a_real_step(tmp_path):
-    shards = write_feature_shards(tmp_path / "shards", [2], extractor=Extractor("drawn", "drawn", 4352))
+    shards = write_feature_shards(tmp_path / "shards", [2], extractor=Extractor("synthetic", "synthetic", 4352))
     small_batch = {"stages.all.global_batch_size": 2, "stages.all.group_size": 2, "stages.all.tasks": {}}
     train("hero/paper", shards, tmp_path / "run", small_batch | {"trainer.steps": 1, "trainer.workers": 0})
     (row,) = curve(tmp_path / "run")

@@ -148,7 +148,7 @@ def test_imported_weights_go_on_training_only_when_other_features_are_allowed(fo
     (vocabulary / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nchop\nonion\n")
     (vocabulary / "config.json").write_text(json.dumps({"model_type": "bert"}))
     pipeline.import_checkpoint("hero", folder / "weights.safetensors", tmp_path / "model", tokenizer=str(vocabulary))
-    shards = write_feature_shards(tmp_path / "shards", [16], extractor=Extractor("other", "drawn", 24))
+    shards = write_feature_shards(tmp_path / "shards", [16], extractor=Extractor("other", "synthetic", 24))
     settings = {"trainer.steps": 1, "trainer.workers": 0, "data.max_tokens": 18, "video.max_frames": 10}
     settings |= {"stages.all.tasks": {}, "wandb.mode": "disabled"}
     with pytest.raises(UserError, match="expects features from resnet152_slowfast"):

@@ -186,7 +186,7 @@ def test_compiled_layers_give_the_eager_curve(features, tmp_path):
 
 @pytest.mark.acceptance
 def test_the_paper_recipe_takes_a_real_step_of_each_stage(tmp_path):
-    shards = write_feature_shards(tmp_path / "shards", [8], extractor=Extractor("s3d", "drawn", 1024))
+    shards = write_feature_shards(tmp_path / "shards", [8], extractor=Extractor("s3d", "synthetic", 1024))
     small_batch = {"stages.all.global_batch_size": 4, "stages.all.group_size": 2, "checkpoint.keep_last": 1}
     train("univl/paper", shards, tmp_path / "run", small_batch | {"trainer.steps": 2, "trainer.workers": 1})
     first, second = curve(tmp_path / "run")

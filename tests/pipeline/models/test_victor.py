@@ -119,7 +119,7 @@ def test_a_queue_keeps_the_newest_keys():
         assert torch.equal(queue.keys[queue.videos >= 0, 0], filled.float())
 
 
-def test_the_key_network_follows_by_momentum_and_every_pass_feeds_the_queues(features, tmp_path):
+def test_the_key_network_follows_by_momentum_and_every_micro_batch_feeds_the_queues(features, tmp_path):
     ShortRun(
         "victor",
         features,
@@ -152,7 +152,7 @@ def test_the_paper_recipe_takes_a_real_step_on_chinese_text(tmp_path):
         for n, text in enumerate(texts)
     ]
     shard = write_shard(tmp_path / "shard-000000.tar", records)
-    Manifest([shard], streams={"inception_v4": Extractor("inception_v4", "drawn", 1536, size=299)}).write(tmp_path)
+    Manifest([shard], streams={"inception_v4": Extractor("inception_v4", "synthetic", 1536, size=299)}).write(tmp_path)
     small = {"stages.all.global_batch_size": 2, "stages.all.group_size": 2, "trainer.steps": 1, "trainer.workers": 0}
     pipeline.train("victor/paper", tmp_path, tmp_path / "run", small)
     assert 0 < curve(tmp_path / "run")[0]["gradient_norm"] < math.inf

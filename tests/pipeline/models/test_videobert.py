@@ -110,7 +110,7 @@ def test_the_command_writes_the_words_that_a_run_would_fit_and_they_suit_only_th
     assert status == 0 and "216 visual words" in output
     named = {"model.visual_vocabulary": str(path)}
     torch.testing.assert_close(Bench.new("videobert", features, named).saved.weights, bench.saved.weights)
-    other = write_feature_shards(tmp_path / "other", [4], extractor=Extractor("another", "drawn", 12))
+    other = write_feature_shards(tmp_path / "other", [4], extractor=Extractor("another", "synthetic", 12))
     with pytest.raises(UserError, match=r"was fitted to toy.*would read another"):
         Bench.new("videobert", other, named)
     with pytest.raises(UserError, match="tree_levels"):
@@ -128,7 +128,7 @@ def test_the_paper_recipe_has_the_derived_size():
 
 @pytest.mark.acceptance
 def test_the_paper_recipe_takes_a_real_step(tmp_path):
-    shards = write_feature_shards(tmp_path / "shards", [2], extractor=Extractor("s3d", "drawn", 1024, window=30))
+    shards = write_feature_shards(tmp_path / "shards", [2], extractor=Extractor("s3d", "synthetic", 1024, window=30))
     small = {"stages.all.global_batch_size": 2, "stages.all.group_size": 2, "trainer.steps": 1, "trainer.workers": 0}
     pipeline.train("videobert/paper", shards, tmp_path / "run", small)
     assert 0 < curve(tmp_path / "run")[0]["gradient_norm"] < math.inf

@@ -16,7 +16,7 @@ from pipeline.streams.regions import open_regions
 from pipeline.streams.texts import open_texts
 from tests.support import cli
 
-DRAWN = Extractor("synthetic", "none", 2, kind="regions", classes=3, class_names=("background", "dog", "apple"))
+SYNTHETIC = Extractor("synthetic", "none", 2, kind="regions", classes=3, class_names=("background", "dog", "apple"))
 
 
 def sampled_regions():
@@ -32,7 +32,7 @@ def sampled_regions():
     return table
 
 
-def write_stream(folder, extension, content, extractor=DRAWN):
+def write_stream(folder, extension, content, extractor=SYNTHETIC):
     folder.mkdir()
     entry = write_shard(
         folder / "shard-000000.tar", [(Record("v", (Caption("a"),), duration=4.2), {extension: content})]
@@ -44,7 +44,7 @@ def write_stream(folder, extension, content, extractor=DRAWN):
 def test_rows_of_the_span_take_turns_to_give_their_best_regions(tmp_path):
     shards = write_stream(tmp_path / "shards", "synthetic.npy", encode_features(sampled_regions()))
     reader = pickle.loads(pickle.dumps(open_regions(shards, "auto")))
-    assert reader.extractor == DRAWN
+    assert reader.extractor == SYNTHETIC
     assert reader.read(shards[0], (0, 2.5), 5).features.tolist() == [[0, 0], [1, 0], [2, 0], [0, 1], [2, 1]]
     assert reader.read(shards[0], (0, 4.2), 2).features.tolist() == [[1, 0], [3, 0]]
     only = reader.read(shards[0], (1.1, 1.2), 9)

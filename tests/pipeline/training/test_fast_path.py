@@ -166,7 +166,7 @@ def test_a_skipped_step_leaves_the_memory_as_it_was(model, narrated, tmp_path):
 @pytest.mark.parametrize(
     ("room", "most", "chosen"), [(0, 9, 0), (1, 9, 1), (7, 9, 5), (9, 9, 9), (31, 64, 22), (3, 1, 1)]
 )
-def test_trials_find_the_fewest_passes_that_fit_and_try_the_largest_first(features, room, most, chosen):
+def test_trials_find_the_fewest_micro_batches_that_fit_and_try_the_largest_first(features, room, most, chosen):
     tried = []
     with patch.object(Trials, "fits", lambda _, path, groups: tried.append(groups) or groups <= room):
         assert trials_of("vlm", features).largest_micro_batch(FastPath(), most) == chosen
@@ -175,7 +175,7 @@ def test_trials_find_the_fewest_passes_that_fit_and_try_the_largest_first(featur
 
 @pytest.fixture
 def timing(monkeypatch):
-    """Stages count as long, and a pass takes the seconds that the test says. The compiler traces and builds nothing."""
+    """Stages count as long, a micro-batch takes the seconds that the test says, and nothing is really compiled."""
     seconds, timed = {False: 2000.0}, []
     monkeypatch.setattr(choosing, "FEWEST_COMPILED_MICRO_BATCHES", 3)
     monkeypatch.setattr(
@@ -255,7 +255,7 @@ class Traced:
 @pytest.mark.slow
 @pytest.mark.acceptance
 @pytest.mark.parametrize("model", ["vlm", "hero"])
-def test_compiled_layers_that_run_twice_in_a_pass_are_gathered_and_reduced_rightly(model, narrated, tmp_path):
+def test_compiled_layers_that_run_twice_in_a_forward_pass_are_gathered_and_reduced_rightly(model, narrated, tmp_path):
     settings = NO_DROPOUT | {"trainer.steps": 3, "stages.all.tasks": {}}
     ShortRun(model, narrated, tmp_path / "one", settings)()
     compiled = settings | ACCUMULATE | {"trainer.compile": True}

@@ -86,7 +86,7 @@ def test_a_step_that_neither_logs_nor_saves_never_waits_for_the_device(features,
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_bench_tries_passes_on_the_device(features):
+def test_bench_tries_micro_batches_on_the_device(features):
     report = pipeline.bench("univl/tiny", features, CUDA, seconds=0.2)
     assert all(stage.largest_groups_per_micro_batch == 4 and 0 < stage.mfu < 1 for stage in report.stages)
 

@@ -63,10 +63,10 @@ class Averaging:
             self.network(route, seed).backward()
         self.reducer.keep_step()
 
-    def assert_mean_of(self, passes):
+    def assert_mean_of(self, micro_batches):
         for parameter in trained(self.plain):
             parameter.grad = torch.zeros_like(parameter)
-        (sum(self.plain(*one) for one in passes) / RANKS).backward()
+        (sum(self.plain(*one) for one in micro_batches) / RANKS).backward()
         found, expected = ([parameter.grad for parameter in trained(one)] for one in (self.network, self.plain))
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
         everyones = [torch.empty_like(self.reducer.gradients.flat) for _ in range(RANKS)]
@@ -77,12 +77,12 @@ class Averaging:
 
 def ranks_may_take_different_routes(averaging):
     for routes in (["luh"] * 3, ["lulh", "ul", ""], ["Lul", "lUL", "hu"], ["l", "l", "l"]):
-        passes = list(zip(routes, range(RANKS), strict=True))
-        averaging.backward(*passes[dist.get_rank()])
-        averaging.assert_mean_of(passes)
+        micro_batches = list(zip(routes, range(RANKS), strict=True))
+        averaging.backward(*micro_batches[dist.get_rank()])
+        averaging.assert_mean_of(micro_batches)
 
 
-def earlier_passes_of_a_step_send_nothing(averaging):
+def earlier_micro_batches_of_a_step_send_nothing(averaging):
     with patch.object(dist, "all_reduce", None), averaging.reducer.accumulating():
         averaging.backward("uh", dist.get_rank())
     averaging.backward("l", 10 + dist.get_rank())
@@ -133,7 +133,7 @@ def on_each_rank():
     with replaying() as recorder, patch.object(gradients, "BUCKET_BYTES", 600):
         averaging = Averaging()
         ranks_may_take_different_routes(averaging)
-        earlier_passes_of_a_step_send_nothing(averaging)
+        earlier_micro_batches_of_a_step_send_nothing(averaging)
         a_rank_that_reaches_no_parameter_keeps_step(averaging)
         gradients_that_were_dropped_are_still_averaged(averaging)
         buckets_start_while_the_backward_pass_goes_on_and_are_never_written_again(averaging)

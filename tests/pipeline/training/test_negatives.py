@@ -37,9 +37,9 @@ def test_negatives_stay_in_the_group_unless_the_recipe_says_otherwise(features, 
 @pytest.mark.slow
 def test_gathered_and_cached_gradients_equal_the_full_batch_under_every_strategy(features, tmp_path, full_batch):
     cases = [
-        Case(features, tmp_path / f"{name}-{len(passes)}", ONE_STEP | NO_DROPOUT | strategy | passes)
+        Case(features, tmp_path / f"{name}-{len(micro_batches)}", ONE_STEP | NO_DROPOUT | strategy | micro_batches)
         for name, strategy in STRATEGIES.items()
-        for passes in ({}, ACCUMULATE)
+        for micro_batches in ({}, ACCUMULATE)
     ]
     launch(2, *cases)
     for case in cases:
