@@ -26,7 +26,8 @@ def require_at_least(section: object, prefix: str, **floors: float) -> None:
 
 def require_at_most(key: str, value: int, limit_key: str, limit: int) -> None:
     if value > limit:
-        raise UserError(f"{key} is {value}, more than {limit_key} {limit} allows; lower the one or raise the other")
+        remedy = "lower the sum" if "+" in key else f"use --{key} {limit}"
+        raise UserError(f"{key} is {value}, more than the {limit} allowed by {limit_key}; raise that, or {remedy}")
 
 
 def require_shares(section: object, prefix: str) -> None:

@@ -11,7 +11,7 @@ from datamodules.batches.clip_readers import ClipReader, FeatureReader, FrameRea
 from datamodules.core.errors import UserError
 from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
-from pipeline.config.sections import VideoConfig
+from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.actbert.batch import ActBERTCollator
 from pipeline.models.actbert.config import ActBERTConfig, ActBERTData
 from pipeline.models.actbert.downstream import ActBERTDownstream
@@ -79,16 +79,9 @@ class ActBERTArchitecture(Architecture):
 
     @staticmethod
     def check_lengths(model: ActBERTConfig, data: ActBERTData, video: VideoConfig) -> None:
-        if data.max_tokens > model.text_positions:
-            raise UserError(
-                f"data.max_tokens {data.max_tokens} is more than model.text_positions allows; raise that, or use "
-                f"--data.max_tokens {model.text_positions}"
-            )
-        if 0 < model.action_positions < video.max_frames:
-            raise UserError(
-                f"video.max_frames {video.max_frames} is more than model.action_positions allows; raise that, or use "
-                f"--video.max_frames {model.action_positions}"
-            )
+        require_at_most("data.max_tokens", data.max_tokens, "model.text_positions", model.text_positions)
+        if model.action_positions:
+            require_at_most("video.max_frames", video.max_frames, "model.action_positions", model.action_positions)
 
 
 def _region_keys(extractor: Extractor) -> dict[str, Any]:

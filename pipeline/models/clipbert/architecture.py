@@ -9,7 +9,7 @@ from datamodules.core.errors import UserError
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import build_backbone
 from pipeline.backbones.catalogue import RANDOM
-from pipeline.config.sections import VideoConfig
+from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.clipbert.authors import convert_checkpoint
 from pipeline.models.clipbert.batch import ClipBERTCollator
 from pipeline.models.clipbert.config import ClipBERTConfig, ClipBERTData
@@ -63,11 +63,7 @@ class ClipBERTArchitecture(Architecture):
 
     @staticmethod
     def check_lengths(model: ClipBERTConfig, data: ClipBERTData, video: VideoConfig) -> None:
-        if data.max_tokens > model.text_positions:
-            raise UserError(
-                f"data.max_tokens {data.max_tokens} is more than model.text_positions; "
-                f"raise that, or use --data.max_tokens {model.text_positions}"
-            )
+        require_at_most("data.max_tokens", data.max_tokens, "model.text_positions", model.text_positions)
         cell, most_cells = 2 * model.cnn_stride, min(model.grid_rows, model.grid_columns)
         if not 1 <= (side := model.grid_side(video.size)) <= most_cells:
             raise UserError(

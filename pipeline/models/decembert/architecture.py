@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from datamodules.batches.clip_readers import ClipReader, FeatureReader, FrameReader
 from datamodules.core.errors import UserError
 from datamodules.shards.shardset import ShardSet
-from pipeline.config.sections import VideoConfig
+from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.common.architecture import Architecture
 from pipeline.models.common.side_streams import require_same_in_every_stage, some_texts
 from pipeline.models.decembert.batch import DeCEMBERTCollator
@@ -49,11 +49,7 @@ class DeCEMBERTArchitecture(Architecture):
 
     @staticmethod
     def check_lengths(model: DeCEMBERTConfig, data: DeCEMBERTData, video: VideoConfig) -> None:
-        if video.max_frames > model.video_positions:
-            raise UserError(
-                f"video.max_frames {video.max_frames} is more than model.video_positions allows; raise that, or use "
-                f"--video.max_frames {model.video_positions}"
-            )
+        require_at_most("video.max_frames", video.max_frames, "model.video_positions", model.video_positions)
         if (longest := video.max_frames + data.most_text_tokens) > model.text_positions:
             raise UserError(
                 f"text follows the frames, and {video.max_frames} frames with {data.most_text_tokens} tokens need "

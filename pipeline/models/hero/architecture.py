@@ -1,7 +1,6 @@
 """What HERO is made of, and what it needs of a recipe and its shards."""
 
-from datamodules.core.errors import UserError
-from pipeline.config.sections import VideoConfig
+from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.common.architecture import Architecture
 from pipeline.models.hero.authors import convert_checkpoint
 from pipeline.models.hero.batch import HEROCollator
@@ -22,14 +21,8 @@ class HEROArchitecture(Architecture):
 
     @staticmethod
     def check_lengths(model: HEROConfig, data: HEROData, video: VideoConfig) -> None:
-        if data.max_tokens > model.most_tokens:
-            raise UserError(
-                f"data.max_tokens {data.max_tokens} is more than model.text_positions and model.query_positions "
-                f"allow; raise those, or use --data.max_tokens {model.most_tokens}"
-            )
-        if video.max_frames > model.most_frames:
-            raise UserError(
-                f"video.max_frames {video.max_frames} is more than model.subtitle_frame_positions, "
-                "model.temporal_positions and model.order_classes allow; "
-                f"raise those, or use --video.max_frames {model.most_frames}"
-            )
+        require_at_most(
+            "data.max_tokens", data.max_tokens, "model.text_positions and model.query_positions", model.most_tokens
+        )
+        frame_keys = "model.subtitle_frame_positions, model.temporal_positions and model.order_classes"
+        require_at_most("video.max_frames", video.max_frames, frame_keys, model.most_frames)

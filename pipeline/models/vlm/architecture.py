@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from datamodules.core.errors import UserError
 from datamodules.shards.shardset import ShardSet
-from pipeline.config.sections import VideoConfig
+from pipeline.config.sections import VideoConfig, require_at_most
 from pipeline.models.common.architecture import Architecture
 from pipeline.models.vlm.authors import convert_checkpoint
 from pipeline.models.vlm.batch import VLMCollator
@@ -41,11 +41,7 @@ class VLMArchitecture(Architecture):
 
     @staticmethod
     def check_lengths(model: VLMConfig, data: VLMData, video: VideoConfig) -> None:
-        if video.max_frames > model.frame_slots:
-            raise UserError(
-                f"video.max_frames {video.max_frames} is more than model.frame_slots; "
-                f"raise that, or use --video.max_frames {model.frame_slots}"
-            )
+        require_at_most("video.max_frames", video.max_frames, "model.frame_slots", model.frame_slots)
         if (needed := model.frame_slots + 1 + data.max_tokens) > model.text_positions:
             raise UserError(
                 f"model.frame_slots, their [SEP] and data.max_tokens take {needed} positions, and "
