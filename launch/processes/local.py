@@ -1,4 +1,8 @@
-"""Ranks on one host, as child processes that never outlive their launcher."""
+"""Ranks on one host, as child processes that never outlive their launcher.
+
+`torch.distributed.run` would not do. Its ranks outlive a launcher that is killed, it turns every exit status into 1
+and a traceback, and it restarts after a user's mistake as it does after an outage.
+"""
 
 import logging
 import os
