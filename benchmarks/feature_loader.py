@@ -86,13 +86,14 @@ def measure(setting: Setting) -> dict[str, float]:
         older = _as_version_1(folder, scratch / "shards")
         released = stack.enter_context(_timer(scratch, older, definition)) if _unpack_release(scratch) else None
         for _ in range(setting.rounds):
-            row = {"pairs_per_second": (rate := ours())}
-            if released:
-                row |= {"released_pairs_per_second": (before := released()), "vs_released": rate / before}
+            (rate, cpu_rate), others = ours(), {"released": released()} if released else {}
             samples = webdataset.WebDataset(tars, resampled=True, shardshuffle=False).map(PlainPairs(tokenizer, data))
             batches = DataLoader(samples.shuffle(100), records, num_workers=1)
-            plain = loader_rate.pairs_a_second(batches, records * data.bag_size)
-            rows.append(row | {"plain_pairs_per_second": plain, "vs_plain": rate / plain})
+            others["plain"] = loader_rate.pairs_a_second(batches, records * data.bag_size)
+            rows.append(row := {"pairs_per_second": rate})
+            for name, (theirs, their_cpu_rate) in others.items():
+                row |= {f"{name}_pairs_per_second": theirs, f"vs_{name}": rate / theirs}
+                row[f"vs_{name}_in_cpu_time"] = cpu_rate / their_cpu_rate
     return medians(rows, "loader_")
 
 
@@ -127,7 +128,7 @@ def _unpack_release(folder: Path) -> bool:
 
 
 @contextmanager
-def _timer(tree: Path, shards: Path, tokenizer: Path) -> Iterator[Callable[[], float]]:
+def _timer(tree: Path, shards: Path, tokenizer: Path) -> Iterator[Callable[[], tuple[float, ...]]]:
     """A function that times one round of the loader in `tree`. Its process sleeps between rounds."""
     command = [sys.executable, "-P", loader_rate.__file__, str(shards), str(tokenizer)]
     environment = os.environ | {"PYTHONPATH": str(tree)}
@@ -139,9 +140,9 @@ def _timer(tree: Path, shards: Path, tokenizer: Path) -> Iterator[Callable[[], f
                 raise RuntimeError(f"the loader in {tree} failed, with the error above")
             return line
 
-        def one_round() -> float:
+        def one_round() -> tuple[float, ...]:
             print(file=timer.stdin, flush=True)
-            return float(answer())
+            return tuple(map(float, answer().split()))
 
         if (imported := Path(answer())) != tree.resolve():
             raise RuntimeError(f"Python took the loader from {imported}, not from {tree}")

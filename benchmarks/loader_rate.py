@@ -1,8 +1,9 @@
-"""The timed side of `feature_loader`: `python -P loader_rate.py SHARDS TOKENIZER` prints a rate for each line it reads.
+"""The timed side of `feature_loader`: `python -P loader_rate.py SHARDS TOKENIZER` prints rates for each line it reads.
 
 It times whichever vidlang is on PYTHONPATH, so it uses only names that the first release has too.
 """
 
+import os
 import sys
 import time
 from collections.abc import Iterable
@@ -23,9 +24,22 @@ GROUPS_PER_MICRO_BATCH = 15
 _WARM_BATCHES, _TIMED_BATCHES = 5, 100
 
 
-def pairs_a_second(batches: Iterable[Any], pairs_a_batch: int) -> float:
-    times = [time.perf_counter() for _ in islice(batches, _WARM_BATCHES + _TIMED_BATCHES + 1)]
-    return _TIMED_BATCHES * pairs_a_batch / (times[-1] - times[_WARM_BATCHES])
+def pairs_a_second(batches: Iterable[Any], pairs_a_batch: int) -> tuple[float, float]:
+    """By the clock, and by the CPU time of this process and the loader's, which other programs disturb less."""
+    times = [
+        (time.perf_counter(), _cpu_seconds(os.getpid()))
+        for _ in islice(batches, _WARM_BATCHES, _WARM_BATCHES + _TIMED_BATCHES + 1, _TIMED_BATCHES)
+    ]
+    clock, cpu = (_TIMED_BATCHES * pairs_a_batch / (end - start) for start, end in zip(*times, strict=True))
+    return clock, cpu
+
+
+def _cpu_seconds(process: int) -> float:
+    """With its running descendants'."""
+    folder = Path(f"/proc/{process}")
+    user, system = (folder / "stat").read_text().rpartition(")")[2].split()[11:13]
+    children = (folder / "task" / str(process) / "children").read_text().split()
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK") + sum(_cpu_seconds(int(one)) for one in children)
 
 
 def main(shards: str, tokenizer: str) -> None:
@@ -38,8 +52,8 @@ def main(shards: str, tokenizer: str) -> None:
     for _ in sys.stdin:
         module = VideoTextDataModule(ShardSet(shards), collator, plan, steps=10**6, workers=1)
         with closing(module.train_dataloader()) as loader:
-            rate = pairs_a_second(loader, plan.global_batch_size * data.bag_size)
-        print(rate, flush=True)
+            rates = pairs_a_second(loader, plan.global_batch_size * data.bag_size)
+        print(*rates, flush=True)
 
 
 if __name__ == "__main__":

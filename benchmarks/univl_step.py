@@ -1,6 +1,9 @@
 """A paper-sized UniVL optimiser step of each stage, beside the stock-layer baseline under both paddings."""
 
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,11 +99,10 @@ def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting:
     for _ in range(warming + setting.rounds):
         groups = [narrated_group(collator, settings.group_size, BERT_WORDS, FEATURE_WIDTH, rng) for _ in range(count)]
         batch, rate = collator.collate(groups), setting.peak_rate()
-        seconds = seconds_of(device, loop.step, to_device(batch, device), settings.weights)
+        seconds, cpu = _timed(device, loop.step, to_device(batch, device), settings.weights)
         rate = (rate + setting.peak_rate()) / 2
-        longest, padded = (
-            seconds_of(device, stock_step, to_device(pad_groups(groups, slots), device))
-            for slots in (None, PAPER_SLOTS)
+        (longest, longest_cpu), (padded, padded_cpu) = (
+            _timed(device, stock_step, to_device(pad_groups(groups, slots), device)) for slots in (None, PAPER_SLOTS)
         )
         rows.append(
             {
@@ -110,8 +112,16 @@ def _rounds(recipe: Recipe, stage: str, ours: UniVL, stock: StockUniVL, setting:
                 "longest_seconds": longest,
                 "vs_padded": padded / seconds,
                 "vs_longest": longest / seconds,
+                "vs_padded_in_cpu_time": padded_cpu / cpu,
+                "vs_longest_in_cpu_time": longest_cpu / cpu,
                 "mfu": ours.work(batch, settings.weights).flops / seconds / rate,
                 "peak_gflops": rate / 1e9,
             }
         )
     return rows[warming:]
+
+
+def _timed(device: torch.device, step: Callable[..., Any], *arguments: Any) -> tuple[float, float]:
+    """Seconds by the clock, and CPU seconds, which other programs on the machine disturb less."""
+    started = time.process_time()
+    return seconds_of(device, step, *arguments), time.process_time() - started

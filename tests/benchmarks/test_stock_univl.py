@@ -5,9 +5,11 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.setting import BERT_WORDS
 from benchmarks.stock_univl import StockUniVL, pad_groups
-from benchmarks.univl_step import PAPER_SLOTS, collator_for, narrated_group
+from benchmarks.univl_step import FEATURE_WIDTH, GROUPS, PAPER_SLOTS, collator_for, narrated_group
 from pipeline import load_recipe
 from pipeline.core.weights import load_matching
 from pipeline.layers.pretrained import translate
@@ -66,3 +68,27 @@ def test_the_baseline_computes_our_losses_and_gradients(stage, slots, attention)
     )
     words = ours.text_encoder.words.weight.grad, stock.text.embeddings.word_embeddings.weight.grad
     torch.testing.assert_close(*words, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("stage", ["encoders", "joint"])
+@torch.no_grad()
+def test_the_baseline_does_three_times_our_arithmetic_and_still_more_with_the_least_padding(stage):
+    """Every width is a 32nd of the paper's, which leaves the ratio of the linear layers' FLOPs as it is."""
+    recipe = load_recipe("univl/paper", {"model.width": 24, "model.heads": 2, "model.feedforward_width": 96})
+    sizes, collator, rng = (
+        (BERT_WORDS // 32, FEATURE_WIDTH // 32),
+        collator_for(recipe, stage),
+        np.random.default_rng(0),
+    )
+    size = recipe.stages[stage].group_size
+    groups = [narrated_group(collator, size, *sizes, rng) for _ in range(GROUPS["bf16"][stage])]
+
+    def flops(network, *inputs):
+        with FlopCounterMode(display=False) as counter:
+            network.eval()(*inputs)
+        return sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
+
+    ours = flops(UniVL(recipe.model, *sizes), collator.collate(groups), collator.objectives)
+    stock = StockUniVL(recipe.model, *sizes, "sdpa")
+    assert flops(stock, pad_groups(groups, PAPER_SLOTS)) >= 3 * ours
+    assert flops(stock, pad_groups(groups, None)) >= 1.3 * ours
