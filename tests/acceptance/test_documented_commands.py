@@ -47,6 +47,7 @@ CHANGES = {
     "--backbone detr": "--backbone detr --size 96",
     "--backbone captioner": "--backbone captioner --weights small-blip",
 }
+REMOTE = re.compile("://|pipe:")  # A page's placeholder host must never be contacted. List its command in ELSEWHERE.
 SHORT = "--steps 2 --stages.all.global_batch_size 16 --stages.all.group_size 2 --wandb.mode disabled"
 ADDED = {
     r"^(train|launch) ": SHORT,
@@ -72,10 +73,12 @@ def commands_in(page):
 def test_every_command_in_the_docs_is_one_that_some_test_runs():
     commands = [command for page in OTHER_PAGES for command in commands_in(page)]
     assert len(commands) > 30 and [command for command in commands if not command.startswith("vidlang ")] == []
+    assert not [command for command in commands if REMOTE.search(command)]
 
 
 def run(commands):
     for command in commands:
+        assert not REMOTE.search(command), command
         command = shlex.join(shlex.split(command, comments=True)[1:])
         for written, used in CHANGES.items():
             command = command.replace(written, used)
