@@ -141,6 +141,14 @@ def _process_state_restored():
         logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _survivors_frozen():
+    """Training collects garbage after each stage, and need not walk all that earlier files imported or cached."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _cold_if_marked(request):
     is_cold = request.node.get_closest_marker("cold") or request.node.get_closest_marker("acceptance")
@@ -166,5 +174,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Training collects garbage after each stage, and need not walk every imported module to do it.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports leave little garbage, and looking for it takes seconds.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -8,6 +8,7 @@ and it exits as any Python does. Only its imports differ, so a test of start-up 
 import ctypes
 import fcntl
 import gc
+import importlib
 import os
 import pickle
 import re
@@ -29,6 +30,11 @@ from datamodules.workers.parallel import die_with_parent
 RANK = str(Path(__file__).with_name("rank.py"))
 """It always starts warm."""
 
+_PRELOADED = (
+    *("av", "hypothesis", "pytest", "wandb", "tests.downstream", "tests.ranks"),
+    *("pipeline.jobs.job", "pipeline.models.univl.architecture"),
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # Every engine imports this, and it imports all of Inductor.
+)
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_FILES = 32
 _IMPORTS_TORCH = re.compile(
@@ -127,15 +133,12 @@ def _adopting_orphans():
 
 def _preload():
     gc.disable()
-    import wandb  # noqa: F401
-
-    import pipeline.jobs.job
-    import pipeline.models.univl.architecture
-    import pipeline.training.parallelism.zero
-    import tests.ranks  # noqa: F401
     from pipeline.core.devices import pick_device
+    from pipeline.training.parallelism.zero import import_deepspeed
 
-    pipeline.training.parallelism.zero.import_deepspeed(pick_device("cpu"))
+    import_deepspeed(pick_device("cpu"))
+    for name in _PRELOADED:
+        importlib.import_module(name)
     gc.freeze()
     gc.enable()
 

@@ -19,9 +19,11 @@ PRELOADED = ("torch._dynamo", "pipeline.jobs.job", "pipeline.models.univl.archit
 
 
 def serve(client: Connection) -> None:
+    gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
+    gc.enable()
     with suppress(EOFError):
         while True:
             client.send(_launch(client.recv(), client))
