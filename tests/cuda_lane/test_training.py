@@ -253,9 +253,7 @@ def test_a_micro_batch_is_as_large_as_memory_holds_and_stays_so_for_the_run(feat
     case = partial(Train, "vlm/tiny", features, tmp_path, SMALL_BATCH | UNCOMPILED | wide)
     first = cuda_lane.run(case([SignalDuring(1)]), memory_gb=2)
     (kept,) = json.loads((tmp_path / "choices.json").read_text())["choices"].values()
-    assert 1 < kept["groups_per_micro_batch"] < 256 and first.steps[0].micro_batches == -(
-        -256 // kept["groups_per_micro_batch"]
-    )
+    assert 1 < kept["groups_per_pass"] < 256 and first.steps[0].micro_batches == -(-256 // kept["groups_per_pass"])
     assert "the most that memory holds" in first.log
     second = cuda_lane.run(case([SignalDuring(2)]), memory_gb=2)
     assert (
