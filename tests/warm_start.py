@@ -31,7 +31,7 @@ RANK = str(Path(__file__).with_name("rank.py"))
 """It always starts warm."""
 
 _PRELOADED = (
-    *("av", "hypothesis", "pytest", "wandb", "tests.downstream", "tests.ranks"),
+    *("av", "hypothesis", "numpy.ma", "pytest", "wandb", "tests.downstream", "tests.ranks"),
     *("pipeline.jobs.job", "pipeline.models.univl.architecture"),
     "deepspeed.runtime.zero.muon.muon_optimizer",  # Every engine imports this, and it imports all of Inductor.
 )

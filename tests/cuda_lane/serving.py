@@ -15,7 +15,11 @@ from multiprocessing.connection import Connection, wait
 from datamodules.workers.parallel import die_with_parent
 from tests.cuda_lane.running import Request
 
-PRELOADED = ("torch._dynamo", "pipeline.jobs.job", "pipeline.models.univl.architecture")
+PRELOADED = (
+    *("av", "numpy.ma", "pytest", "tests.downstream", "tests.ranks"),
+    *("torch._dynamo.backends.common", "torch.nn.attention.varlen"),
+    *("pipeline.jobs.job", "pipeline.models.univl.architecture"),
+)
 
 
 def serve(client: Connection) -> None:
