@@ -141,14 +141,6 @@ def _process_state_restored():
         logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _survivors_frozen():
-    """Training collects garbage after each stage, and need not walk all that earlier files imported or cached."""
-    yield
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture(autouse=True)
 def _cold_if_marked(request):
     is_cold = request.node.get_closest_marker("cold") or request.node.get_closest_marker("acceptance")
@@ -182,3 +174,9 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_runtest_logfinish():
+    """Training collects garbage twice a stage, and need not walk all that earlier tests imported or cached."""
+    gc.collect()
+    gc.freeze()
