@@ -28,11 +28,11 @@ ELSEWHERE = {
     "python -m benchmarks host": "tests/acceptance/test_speed.py runs it",
     "python -m tests.cuda_lane": "tests/cuda_lane trains on it",
     "doctor.md": "doctor's own tests run it, alone and through Slurm",
-    "tracking.md": "tests/pipeline/training/test_tracking*.py run such jobs, the login, the sync and the page's sweep",
-    "torchrun": "tests/launch/test_processes.py runs it on two nodes",
+    "tracking.md": "tests/pipeline/tracking/test_tracking*.py run such jobs, the login, the sync and the page's sweep",
+    "torchrun": "tests/launch/processes/test_processes.py runs it on two nodes",
     "export TORCH": "the same",
     "https://host/": "tests/datamodules/shards/test_stores.py reads signed URLs on loopback",
-    "prepare webdataset": "tests/datamodules/test_tar_streams.py converts every kind of stream",
+    "prepare webdataset": "tests/datamodules/preparation/test_tar_streams.py converts every kind of stream",
     "VIDLANG_OUTAGE_SECONDS=": "tests/datamodules/shards/test_outages.py sets it, against an S3 on loopback",
 }
 CHANGES = {
@@ -53,7 +53,7 @@ ADDED = {
     r"^(train|launch) ": SHORT,
     r"^(train|launch slurm|bench) univl/(tiny|msrvtt|youcook2).*(ht100m|--init)": "--video.train_backbone false",
     r"^train univl/(msrvtt|youcook2)": "--data.max_tokens 32 --video.max_frames 8 --model.cross_video_offset 48",
-    r"--nodes": "--dry_run",  # tests/launch/test_slurm.py submits both kinds of job.
+    r"--nodes": "--dry_run",  # tests/launch/processes/test_slurm.py submits both kinds of job.
     r"^compare ": "--steps 1 --jobs 2",
     r"^bench ": "--seconds 0.1",
 }

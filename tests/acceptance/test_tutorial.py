@@ -17,7 +17,7 @@ import yaml
 from launch import exit_codes
 from launch.subcommands.demo_clips import shuffled_scenes, write_clips
 from tests.acceptance.test_documented_commands import commands_in
-from tests.launch.test_slurm import cluster, field, has_ended  # noqa: F401
+from tests.launch.processes.test_slurm import cluster, field, has_ended  # noqa: F401
 from tests.processes import started
 from tests.support import cli, lines, steps_done, wait_for, wandb_history, wandb_ids
 from tests.test_docs import ROOT

@@ -11,7 +11,7 @@ import pytest
 from launch.arguments import build_parser
 from launch.processes import allocation
 from launch.subcommands import slurm
-from tests.launch.test_slurm import ask, cluster, field, has_ended, submit  # noqa: F401
+from tests.launch.processes.test_slurm import ask, cluster, field, has_ended, submit  # noqa: F401
 from tests.support import cli, steps_done, toy_arguments, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from launch.arguments import build_parser
-from tests.launch.test_slurm import cluster, field, has_ended, submit  # noqa: F401
+from tests.launch.processes.test_slurm import cluster, field, has_ended, submit  # noqa: F401
 from tests.support import cli, wait_for
 
 

@@ -82,7 +82,7 @@ def test_a_killed_job_has_failed_and_the_slowest_rank_is_named(features, tmp_pat
 
 
 def test_a_run_of_the_first_release_and_a_folder_that_is_no_run(tmp_path, capfd):
-    run = shutil.copytree(Path(__file__).parents[1] / "compatibility" / "version-1" / "run", tmp_path / "run")
+    run = shutil.copytree(Path(__file__).parents[2] / "compatibility" / "version-1" / "run", tmp_path / "run")
     found = pipeline.status(run)
     assert (found.state, found.last_good_step) == ("stopped", 4)
     status, _, errors = cli(capfd, "status", tmp_path / "nothing")

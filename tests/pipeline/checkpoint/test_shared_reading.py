@@ -28,7 +28,7 @@ from pipeline.core.weights import MOMENTS
 from pipeline.distributed import spread_files
 from pipeline.distributed.cluster import Cluster
 from pipeline.hub.exporting import find_spec
-from tests.pipeline.training.test_checkpoints import flip_a_byte
+from tests.pipeline.checkpoint.test_checkpoints import flip_a_byte
 from tests.ranks import STRATEGIES, Case, Failing, SignalDuring, launch
 from tests.support import curve, saved_steps, saved_tensors, train_toy
 
