@@ -59,7 +59,8 @@ def _sharing(parser: ArgumentParser) -> None:
 def _prepare(parser: ArgumentParser) -> None:
     parser.add_argument("format", help=", ".join(sorted([*FORMATS, TAR_FORMAT])))
     parser.add_argument(
-        "--annotations", help="the annotation file or folder; for subtitles, the videos' folder if left out"
+        "--annotations",
+        help="the annotation file or folder; for subtitles, whisper and videofolder, the videos' folder if left out",
     )
     parser.add_argument(
         "--videos",
@@ -69,7 +70,11 @@ def _prepare(parser: ArgumentParser) -> None:
     parser.add_argument("--out", required=True, help="the folder to write shards to")
     parser.add_argument("--split", help="keep only this split of the annotations")
     parser.add_argument(
-        "--columns", nargs="+", action="extend", metavar="FIELD=COLUMN", help="for table: its own names for the fields"
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="FIELD=COLUMN",
+        help="for table and videofolder: their column names",
     )
     parser.add_argument("--exclude", help="a file of video ids to leave out: one on each line, or a table")
     parser.add_argument(

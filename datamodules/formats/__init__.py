@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datamodules.core.errors import UserError
 from datamodules.core.record import Source
-from datamodules.formats import folders, howto100m, subtitles, table
+from datamodules.formats import folders, howto100m, subtitles, table, videofolder, whisper
 from datamodules.formats.actions import ava, charades, coin, crosstask, hmdb51, kinetics, salads, ucf101
 from datamodules.formats.captions import (
     activitynet_captions,
@@ -21,6 +21,7 @@ from datamodules.formats.captions import (
 )
 from datamodules.formats.questions import how2, msrvtt_qa, tgif_qa, tv, violin
 from datamodules.formats.sound import audioset, cmu_mosi, esc50
+from datamodules.formats.web import hdvila, internvid, openvid, panda70m, vatex
 
 __all__ = ["FORMATS", "TAR_FORMAT", "Reader", "read_annotations"]
 
@@ -41,16 +42,20 @@ FORMATS: dict[str, Reader] = {
     "didemo": didemo.read,
     "esc50": esc50.read,
     "folders": folders.read,
+    "hdvila": hdvila.read,
     "hmdb51": hmdb51.read,
     "how2qa": how2.read_questions,
     "how2r": how2.read_queries,
     "howto100m": howto100m.read,
+    "internvid": internvid.read,
     "kinetics": kinetics.read,
     "lsmdc": lsmdc.read,
     "msrvtt": msrvtt.read,
     "msrvtt_mc": msrvtt_qa.read_choices,
     "msrvtt_qa": msrvtt_qa.read,
     "msvd": msvd.read,
+    "openvid": openvid.read,
+    "panda70m": panda70m.read,
     "subtitles": subtitles.read,
     "table": table.read,
     "tgif": tgif.read,
@@ -60,16 +65,21 @@ FORMATS: dict[str, Reader] = {
     "tvqa": tv.read_questions,
     "tvr": tv.read_queries,
     "ucf101": ucf101.read,
+    "vatex": vatex.read_english,
+    "vatex_zh": vatex.read_chinese,
+    "videofolder": videofolder.read,
     "violin": violin.read,
     "visual_genome": pictures.read_visual_genome,
     "webvid": webvid.read,
+    "whisper": whisper.read,
     "youcook2": youcook2.read,
 }
 
 TAR_FORMAT = "webdataset"
 """`prepare` takes this too. It has no reader here, as its captions lie in tars."""
 
-_STORED_BESIDE_VIDEOS = {"folders", "subtitles"}
+_STORED_BESIDE_VIDEOS = {"folders", "subtitles", "videofolder", "whisper"}
+_WITH_COLUMNS = {"table": table.read, "videofolder": videofolder.read}
 
 
 def read_annotations(
@@ -82,7 +92,7 @@ def read_annotations(
 ) -> Iterator[Source]:
     """Yield each annotated video once, in a fixed order. A missing video comes with the path where it was expected.
 
-    `columns` maps the fields of the `table` format to the table's own column names.
+    `columns` maps the fields of the `table` and `videofolder` formats to the table's own column names.
     Wrong arguments raise `UserError` at once; a fault deep in the annotations may raise it during iteration.
     """
     if format == TAR_FORMAT:
@@ -99,11 +109,13 @@ def read_annotations(
     if not annotations.exists():
         raise UserError(f"{annotations} does not exist; check the path given to --annotations")
 
-    if columns and format != "table":
+    if columns and format not in _WITH_COLUMNS:
         raise UserError(f"the {format} format has fixed columns; leave out --columns, or use the table format")
 
     sources = (
-        table.read(annotations, videos, split, columns) if columns else FORMATS[format](annotations, videos, split)
+        _WITH_COLUMNS[format](annotations, videos, split, columns)
+        if columns
+        else FORMATS[format](annotations, videos, split)
     )
     first = next(sources, None)
     if first is None:

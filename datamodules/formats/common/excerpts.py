@@ -23,12 +23,16 @@ _CUT_NAMES = (
 )
 
 
+def cut_names(upload: str, span: Span) -> list[str]:
+    times = {"start": span[0], "end": span[1], "start_ms": 1000 * span[0], "end_ms": 1000 * span[1]}
+    return [name.format(id=upload, **times) for name in _CUT_NAMES]
+
+
 def excerpt_sources(excerpts: Excerpts, folder: VideoFolder) -> Iterator[Source]:
     """A name with times marks a cut file. One named by id alone is left for `Record.fitted_to` to tell by duration."""
     counts = Counter(upload for upload, _ in excerpts)
     for (upload, (start, end)), (where, labels) in excerpts.items():
-        times = {"start": start, "end": end, "start_ms": 1000 * start, "end_ms": 1000 * end}
-        names = [name.format(id=upload, **times) for name in _CUT_NAMES]
+        names = cut_names(upload, (start, end))
         cut = folder.first(*names, f"Y{names[4]}")
         is_alone = counts[upload] == 1
         is_valid = 0 <= start < end
