@@ -1,5 +1,7 @@
 """BERT's output heads, and the pooling that comes before or after a head."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +10,11 @@ from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.transformer import LayerNorm, TransformerConfig
 from pipeline.layers.vocabulary import word_scores
 
-_FUSIONS = {"mean": torch.mean, "max": torch.amax, "logsumexp": torch.logsumexp}
+_FUSIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "mean": torch.mean,
+    "max": torch.amax,
+    "logsumexp": torch.logsumexp,
+}
 
 
 def fuse_clips(logits: Tensor, fusion: str) -> Tensor:
