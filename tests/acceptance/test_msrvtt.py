@@ -60,10 +60,20 @@ def recall(rows, model):
     return statistics.mean(row["scores"]["R@10"] for row in rows if row["model"] == model)
 
 
-def test_all_ten_retrieve_far_above_chance(compared):
+VATT_MISSES = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="its R@10 is 15.6 where 25.6 is needed, as docs/msrvtt.md explains"
+)
+
+
+@pytest.mark.parametrize("model", [pytest.param(m, marks=[VATT_MISSES] if m == "vatt" else []) for m in MODELS])
+def test_it_retrieves_at_six_times_chance(compared, model):
+    validated, _, _ = compared
+    assert recall(validated, model) >= 6 * validated[0]["chance"]["R@10"]
+
+
+def test_vatt_still_learns_and_every_model_is_scored_on_the_whole_test_split(compared):
     validated, tested, _ = compared
-    least = {model: validated[0]["chance"]["R@10"] * (3 if model == "vatt" else 6) for model in MODELS}
-    assert [model for model in MODELS if recall(validated, model) < least[model]] == []
+    assert recall(validated, "vatt") >= 3 * validated[0]["chance"]["R@10"]
     assert {(row["status"], row["protocol"]["records"]) for row in tested} == {("ok", 454)}
 
 
