@@ -54,6 +54,7 @@ nav:
       - large-datasets.md
   - How to train:
       - training.md
+      - lightning.md
       - launching.md
       - gpu.md
       - doctor.md

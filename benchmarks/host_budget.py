@@ -76,6 +76,10 @@ class _UntilSteady(WatchSteps):
     def steady(self) -> list[Step]:
         return [step for step in self.steps[_WARM_STEPS:] if not step.counts.captures]
 
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        module.logs_steps = False  # As in a run that is given no callback.
+
     def on_train_batch_end(self, *arguments: Any) -> None:
         super().on_train_batch_end(*arguments)
         if len(self.steady) >= _TIMED_STEPS or len(self.steps) >= _MOST_STEPS:

@@ -17,7 +17,6 @@ from datamodules.shards.stored import StoredRecord
 from datamodules.workers.loading import to_device
 from pipeline.config.schema import Recipe
 from pipeline.core.devices import keep_freed_memory
-from pipeline.jobs.stage import collator_for, trainable_network
 from pipeline.measuring.memory import peak_bytes
 from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.models.clipbert.reader import SparseReader
@@ -27,6 +26,7 @@ from pipeline.models.common.video_input import open_reader
 from pipeline.models.vatt.batch import Patches, VATTCollator
 from pipeline.models.vatt.tokens import drop_tokens
 from pipeline.recipe_loading import load_recipe
+from pipeline.training.assembly import collator_for, trainable_network
 from pipeline.training.performance.bare_loop import BareLoop, seconds_of
 from pipeline.training.performance.fast_path import Offer
 from pipeline.training.starting import new_model

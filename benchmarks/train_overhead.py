@@ -53,15 +53,18 @@ class _TimingSaves(Callback):
 
     def __init__(self, checkpoints: Path) -> None:
         self.rows: list[dict[str, float]] = []
-        self._checkpoints = checkpoints
+        self._checkpoints, self._updated = checkpoints, 0.0
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        module.adam.register_step_post_hook(lambda *_: setattr(self, "_updated", time.perf_counter()))
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._updated = time.perf_counter()  # The run's own callbacks come after this one.
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        self.rows.append({"stall_seconds": time.perf_counter() - vars(self)["_updated"]})
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        if not self._updated:
+            return
+        asked_for_data, _ = trainer.train_dataloader.last_fetch
+        self.rows.append({"stall_seconds": asked_for_data - self._updated})
         store = CheckpointStore(str(self._checkpoints))
-        while store.steps() != [module.state.step]:
+        while module.state.step not in store.steps():
             time.sleep(0.05)
 
 
@@ -77,7 +80,7 @@ def measure(setting: Setting) -> dict[str, float]:
         for kind in ("blocking", "background"):
             saves = _TimingSaves(folder / kind / "checkpoints")
             saving = {
-                "trainer.steps": 1 + setting.rounds,
+                "trainer.steps": 2 + setting.rounds,
                 "checkpoint.every": 1,
                 "checkpoint.background": kind != "blocking",
             }

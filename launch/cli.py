@@ -69,8 +69,11 @@ def split_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
         value = next(remaining, None) if match[2] is None else match[2]
         if value is None or (match[2] is None and value.startswith("--")):
             raise UserError(f"{argument} needs a value, as in `{argument} true` or `{argument} 4`")
-        overrides.pop(match[1], None)  # The last one given also applies last.
-        overrides[match[1]] = value
+        key = match[1]
+        if key in overrides and key.startswith(("trainer.callbacks", "trainer.logger")):
+            key += f"#{len(overrides)}"  # Each one counts, as it adds to a list or changes its last item.
+        overrides.pop(key, None)  # The last one given also applies last.
+        overrides[key] = value
     return rest, overrides
 
 

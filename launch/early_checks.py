@@ -242,7 +242,7 @@ def _model(path: str | None) -> None:
 
 
 def _may_hold_a_model(path: str) -> bool:
-    if storage.is_remote(location := storage.absolute(path)):
+    if storage.is_remote(location := storage.absolute(path)) or naming.is_lightning_checkpoint(location):
         return True
     if any(Path(location, name).exists() for name in (naming.WEIGHTS_NAME, naming.TOKENIZER_NAME, "state.json")):
         return True

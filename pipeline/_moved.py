@@ -12,6 +12,8 @@ PATHS = {
     "extraction.processes": "corpus.extraction.processes",
     "extraction.storing": "corpus.extraction.storing",
     "importing": "hub.importing",
+    "jobs.continuing": "training.continuing",
+    "jobs.supervisor": "jobs.callbacks",
     "layers.attention": "layers.kernels.attention",
     "layers.buckets": "layers.runtime.buckets",
     "layers.dropout": "layers.kernels.dropout",
@@ -69,7 +71,6 @@ PATHS = {
     "training.choosing": "training.performance.choosing",
     "training.cluster": "distributed.cluster",
     "training.compiling": "training.performance.fast_path",
-    "training.continuing": "jobs.continuing",
     "training.course": "jobs.course",
     "training.divergence": "training.callbacks.divergence",
     "training.fast_path": "training.performance.fast_path",
@@ -97,7 +98,7 @@ PATHS = {
     "training.state": "runs.state",
     "training.status": "jobs.status",
     "training.strategies": "training.parallelism.strategies",
-    "training.supervisor": "jobs.supervisor",
+    "training.supervisor": "jobs.callbacks",
     "training.tracing": "training.callbacks.tracing",
     "training.tracking": "tracking",
     "training.tracking.artifacts": "tracking.artifacts",
@@ -119,6 +120,10 @@ NAMES = {
         "Transfer": "Downstream",
         "DualTransfer": "DualDownstream",
         "CausalTransfer": "CausalDownstream",
+    },
+    "training.stage": {
+        name: f"pipeline.training.assembly:{name}"
+        for name in ("collator_for", "collators_by_step", "trainable_network", "trials_for")
     },
     "training.module": {"PretrainingModule": "pipeline:PretrainingModule"},
 }

@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from datamodules.core.errors import UserError
+from pipeline.config import components
 from pipeline.config.added import AddedConfig
 from pipeline.config.parsing import parse_section, require_known, require_mapping, typed_values
 from pipeline.config.schema import Recipe
@@ -113,6 +114,9 @@ def _parsed(values: Mapping[str, Any]) -> Recipe:
 def _shared_sections(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those that mean the same for every architecture."""
     require_known(values.keys() - {RUN_SECTION}, [field.name for field in fields(Recipe)], "")
+    trainer = require_mapping(values.get("trainer"), "trainer")
+    extras = {key: components.components_in(trainer.get(key), f"trainer.{key}") for key in components.KEYS}
+    values = {**values, "trainer": trainer | extras}
     sections: dict[str, Any] = {
         name: parse_section(section, values.get(name), name) for name, section in _SHARED_SECTIONS.items()
     }
@@ -218,6 +222,10 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any] | None) -> 
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
+    if match := components.OVERRIDE.fullmatch(key):
+        trainer = require_mapping(values.get("trainer"), "trainer")
+        values["trainer"] = trainer | {match[1]: components.overridden(trainer.get(match[1]), match, value)}
+        return
     *parents, last = key.split(".")
     if parents[:1] == ["stages"] and len(parents) > 1:
         stages = list(require_mapping(values.get("stages"), "stages"))

@@ -15,12 +15,12 @@ from datamodules.shards.format.writer import write_shard
 from launch.subcommands.demo import demo, demo_shards
 from launch.subcommands.demo_clips import FPS, SAMPLE_RATE, SECONDS, SIZE, draw, shuffled_scenes, sound
 from pipeline.config.schema import Recipe
-from pipeline.jobs.stage import collator_for
 from pipeline.layers.heads import TiedHead
 from pipeline.models.common.registry import ARCHITECTURES
 from pipeline.models.common.saved_model import SavedModel
 from pipeline.models.common.video_input import open_reader
 from pipeline.models.vlm.network import TokenHead
+from pipeline.training.assembly import collator_for
 from pipeline.training.performance.bare_loop import mean_losses
 from pipeline.training.starting import new_model
 

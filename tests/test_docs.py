@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from launch.arguments import build_parser
 from launch.cli import split_overrides
@@ -55,6 +56,23 @@ def test_the_python_example_runs(synthetic, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL)[1], {})
     assert "R@10" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_example_for_ones_own_trainer_runs(features, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("shards", "test-shards"):
+        Path(name).symlink_to(features)
+    page = (ROOT / "docs" / "lightning.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert "R@10" in capsys.readouterr().out.splitlines()[-1]
+
+    command = shlex.split(re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", " "))
+    from_flags = load_recipe("univl/tiny", split_overrides(command[1:])[1]).trainer
+    keys = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["trainer"]
+    from_file = load_recipe("univl/tiny", {f"trainer.{key}": value for key, value in keys.items()}).trainer
+    assert from_file.callbacks[0] == {"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.99}}
+    assert (from_flags.logger, from_flags.callbacks[1:]) == (from_file.logger, from_file.callbacks[1:])
 
 
 def test_torchrun_is_given_its_time_to_stop_in_a_way_that_every_supported_torch_accepts(monkeypatch):

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from datamodules.core.errors import BadSample, StorageError
 from datamodules.io import storage
-from pipeline.checkpoint.format import WEIGHTS, decode_tensors, parse_metadata, read_tensors
+from pipeline.checkpoint.format import AVERAGED, CALLBACKS, WEIGHTS, decode_tensors, parse_metadata, read_tensors
 from pipeline.checkpoint.state import METADATA_NAME, TOKENIZER_NAME, CheckpointState, DamagedCheckpoint
 from pipeline.core.weights import MOMENTS
 from pipeline.distributed.cluster import Cluster
 from pipeline.distributed.spread_files import BLOCK_BYTES, SpreadFiles
 from pipeline.models.common.saved_model import ModelSpec, SavedModel
 from pipeline.tokenizer import TextTokenizer
+
+_KINDS = WEIGHTS, AVERAGED, CALLBACKS
 
 
 def checksum(location: str) -> int:
@@ -42,10 +44,17 @@ class Checkpoint(CheckpointState):
     def spec(self) -> ModelSpec:
         return ModelSpec.from_dict(self.fields["model"])
 
-    def model(self) -> SavedModel:
-        weights = _weights_among(read_tensors(self.location, [WEIGHTS]))
-        text = TextTokenizer(storage.read_file(storage.join(self.location, TOKENIZER_NAME)).decode())
-        return SavedModel(self.spec(), weights, text)
+    def model(self, averaged: bool = True) -> SavedModel:
+        """With the averaged weights if it has any. Training goes on from the others."""
+        weights = self.tensors(WEIGHTS) | (self.tensors(AVERAGED) if averaged else {})
+        return SavedModel(self.spec(), weights, TextTokenizer(self._tokenizer()))
+
+    def tensors(self, kind: str) -> dict[str, Tensor]:
+        """By name."""
+        return _of_kind(kind, read_tensors(self.location, [kind]))
+
+    def _tokenizer(self) -> str:
+        return storage.read_file(storage.join(self.location, TOKENIZER_NAME)).decode()
 
     def take_moments(self) -> dict[str, Tensor]:
         """The optimiser's, by checkpoint key."""
@@ -56,7 +65,7 @@ class Checkpoint(CheckpointState):
 class LoadedCheckpoint(Checkpoint):
     """Verified and in memory, so that nothing more is read from the store."""
 
-    weights: dict[str, Tensor] = field(repr=False)
+    by_kind: dict[str, dict[str, Tensor]] = field(repr=False)
     moments: dict[str, Tensor] = field(repr=False)
     tokenizer: str = field(repr=False)
 
@@ -74,14 +83,19 @@ class LoadedCheckpoint(Checkpoint):
                 if files.checksums[name] != expected:
                     raise DamagedCheckpoint(f"{location} is damaged: {name} has changed")
             tokenizer, metadata = files.read(TOKENIZER_NAME), parse_metadata(files.read(METADATA_NAME), location)
-            tensors = decode_tensors(location, metadata, [WEIGHTS, *(MOMENTS if with_moments else ())], files.read)
+            tensors = decode_tensors(location, metadata, [*_KINDS, *(MOMENTS if with_moments else ())], files.read)
             moments = {key: value for key, value in tensors.items() if key.partition("/")[0] in MOMENTS}
-            return cls(location, fields, _weights_among(tensors), moments, tokenizer.decode())
+            return cls(
+                location, fields, {kind: _of_kind(kind, tensors) for kind in _KINDS}, moments, tokenizer.decode()
+            )
 
         return cluster.on_every_rank(decode)
 
-    def model(self) -> SavedModel:
-        return SavedModel(self.spec(), self.weights, TextTokenizer(self.tokenizer))
+    def tensors(self, kind: str) -> dict[str, Tensor]:
+        return self.by_kind[kind]
+
+    def _tokenizer(self) -> str:
+        return self.tokenizer
 
     def take_moments(self) -> dict[str, Tensor]:
         """They are not kept here, being twice the size of the weights. A second call reads them from the store."""
@@ -102,5 +116,5 @@ def _sizes(location: str, names: list[str]) -> dict[str, int]:
     return sizes
 
 
-def _weights_among(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.partition("/")[2]: value for key, value in tensors.items() if key.partition("/")[0] == WEIGHTS}
+def _of_kind(kind: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.partition("/")[2]: value for key, value in tensors.items() if key.partition("/")[0] == kind}

@@ -23,7 +23,11 @@ from pipeline.checkpoint.state import METADATA_NAME
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 WEIGHTS = "weights"
-"""The kind in a key `<kind>/<parameter name>`. The other kinds are the optimiser's moments."""
+"""The kind in a key `<kind>/<parameter name>`. Each of the optimiser's moments is a kind too."""
+AVERAGED = "averaged"
+"""The weights that a callback keeps in place of the network's, such as their moving average. Most runs have none."""
+CALLBACKS = "callbacks"
+"""The state of a run's own callbacks, as the bytes of one `torch.save`."""
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {

@@ -177,6 +177,10 @@ class TrainerConfig:
     """None is what VIDLANG_OUTAGE_SECONDS says, or 15 minutes."""
     spike_factor: float | None = 3.0
     max_rollbacks: int = 3
+    callbacks: list[dict[str, Any]] = field(default_factory=list)
+    """Lightning callbacks, each with a `class_path` and `init_args`."""
+    logger: list[dict[str, Any]] = field(default_factory=list)
+    """Lightning loggers, likewise. They get what `metrics.jsonl` and W&B get."""
 
     def __post_init__(self) -> None:
         floors = {"seed": 0, "steps": 1, "shard_size": 1, "workers": 0, "log_every": 1, "validate_every": 1}

@@ -16,6 +16,10 @@ def is_hub_name(path: str) -> bool:
     return bool(_HUB_NAME.fullmatch(path)) and not Path(path).parent.exists()
 
 
+def is_lightning_checkpoint(path: str) -> bool:
+    return path.endswith(".ckpt") and Path(path).is_file()
+
+
 def download(repository: str, names: list[str]) -> str:
     """The cached folder that holds these files of a repository on the Hugging Face Hub."""
     from huggingface_hub import snapshot_download

@@ -65,6 +65,13 @@ def read_foreign_weights(path: Path) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in content.items() if isinstance(tensor, Tensor)}
 
 
+def read_lightning_checkpoint(path: Path) -> Any:
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except _UNREADABLE as error:
+        raise UserError(f"{path} is damaged, or holds objects that are never loaded as they can run code") from error
+
+
 class _StandIn(list[Any]):
     """Takes the place of any class or function that a pickle names, and drops its arguments and state."""
 

@@ -18,8 +18,8 @@ from datamodules.shards.stored import StoredRecord
 from pipeline.config.parsing import require_known
 from pipeline.core.naming import require_page
 from pipeline.corpus.preview_page import Previewed, page
-from pipeline.jobs.stage import collator_for
 from pipeline.models.common.video_input import open_reader
+from pipeline.training.assembly import collator_for
 from pipeline.training.starting import first_model, recipe_for
 
 MOST_SAMPLES = 200

@@ -56,7 +56,17 @@ class Cluster:
             alone: dict[str, Any] = {"store": dist.HashStore()} if world_size == 1 else {}
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, **alone)
-        return cls(device, rank, world_size, local_rank, local_size, *_side_groups(timeout))
+        return cls(device, rank, world_size, local_rank, local_size, *_side_groups(timeout, dist.group.WORLD))
+
+    @classmethod
+    def of(cls, trainer: Any, timeout_seconds: float) -> Cluster:
+        """The ranks that a Lightning Trainer has joined."""
+        device = trainer.strategy.root_device
+        if trainer.world_size == 1:
+            return cls(device)
+        choose_gloo_interface()
+        groups = _side_groups(_timeout(timeout_seconds), dist.group.WORLD)
+        return cls(device, trainer.global_rank, trainer.world_size, trainer.local_rank, trainer.num_devices, *groups)
 
     def gather(self, value: T) -> list[T]:
         if self.world_size == 1:
@@ -83,7 +93,7 @@ class Cluster:
         if plan.groups >= self.world_size:
             return None
         teams = tuple(dict.fromkeys(plan.team_of(rank) for rank in range(self.world_size)))
-        group, own = _team_group(teams), plan.team_of(self.rank)
+        group, own = _team_group(teams, dist.group.WORLD), plan.team_of(self.rank)
         return Team(group, self.rank - own.start, len(own)) if len(own) > 1 else None
 
     def on_every_rank(self, function: Callable[[], T]) -> T:
@@ -119,10 +129,11 @@ def _timeout(watchdog_seconds: float) -> timedelta:
 
 
 @cache
-def _team_group(teams: tuple[range, ...]) -> Any:
+def _team_group(teams: tuple[range, ...], world: object) -> Any:
     return dist.new_subgroups_by_enumeration([list(team) for team in teams], _LONGEST_SUSPENSION)[0]
 
 
 @cache
-def _side_groups(timeout: timedelta) -> tuple[Any, Any]:
+def _side_groups(timeout: timedelta, world: object) -> tuple[Any, Any]:
+    """`world` is the default group, with which these end."""
     return dist.new_group(backend="gloo", timeout=timeout), dist.new_group(backend="gloo", timeout=timeout)

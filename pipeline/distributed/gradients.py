@@ -148,3 +148,19 @@ def _first_bucket_awaiting(network: nn.Module, buckets: dict[Tensor, int]) -> di
         earliest = min((buckets[parameter] for parameter in own), default=0)
         first.update({parameter: min(first[parameter], earliest) for parameter in own})
     return first
+
+
+class _Touch(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        context.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return gradient, *[None] * context.count
+
+
+def touching(loss: Tensor, network: nn.Module) -> Tensor:
+    """`loss`, with a backward pass that reaches every parameter and adds to no gradient. Torch's DDP waits for all."""
+    return _Touch.apply(loss, *(parameter for parameter in network.parameters() if parameter.requires_grad))

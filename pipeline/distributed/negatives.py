@@ -1,8 +1,8 @@
 """A pool of negatives that spans all ranks and passes of a step, with the gradient of the whole batch.
 
-Each pass computes the loss over the whole pool, in which only its own embeddings carry a graph. The gradient that
-reaches them is then exactly the full batch's, with no collective in the backward pass. With several passes a step,
-the pool comes from a first round without gradients, which uses the same dropout (gradient caching).
+Each micro-batch computes the loss over the whole pool, in which only its own embeddings carry a graph. The gradient
+that reaches them is then exactly the full batch's, with no collective in the backward pass. With several micro-batches
+a step, the pool comes from a first round without gradients, which uses the same dropout (gradient caching).
 Where a team of ranks shares a group, its first rank gives the group's rows to the pool.
 """
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 STANDARD_OUTPUT, STANDARD_ERROR = 1, 2
 STOPPED_STATUS = os.EX_TEMPFAIL
+_sigterm_handlers: list[Callable[[int, object], None]] = []
 
 
 def stop_signals() -> set[signal.Signals]:
@@ -33,12 +34,25 @@ def noting_signals(note: Callable[[], None]) -> Iterator[None]:
     previous = {number: signal.signal(number, handle) for number in numbers}
     # A launcher may hold these back until now, so that one sent during start-up is not fatal.
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    if numbers:
+        _sigterm_handlers.append(handle)
     try:
         yield
     finally:
+        if numbers:
+            _sigterm_handlers.remove(handle)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def reclaim_sigterm() -> None:
+    """Inside `noting_signals`, take SIGTERM back from a Trainer.
+
+    Its handler starts a collective, which hangs the job unless every rank got the signal at the same point.
+    """
+    if _sigterm_handlers and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _sigterm_handlers[-1])
 
 
 def release_closed_streams() -> list[int]:

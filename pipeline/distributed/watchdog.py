@@ -76,7 +76,7 @@ class Watchdog:
             if take_signals:
                 stack.enter_context(noting_signals(self._note_signal))
             stack.callback(release_closed_streams)
-            faulthandler.register(sentinel.DUMP_SIGNAL, STANDARD_ERROR)
+            dump_stacks_on_request()
             stack.callback(faulthandler.unregister, sentinel.DUMP_SIGNAL)
             ticking.start()
             stack.callback(ticking.join)
@@ -129,6 +129,12 @@ class Watchdog:
         _in_a_thread(partial(self._before_exit, status), wait=1)
         _in_a_thread(partial(self.report, trouble, message), wait=_LAST_WORDS_SECONDS)
         os._exit(status)
+
+
+def dump_stacks_on_request() -> None:
+    """Call it again after a Trainer has run, which sets every handler that Python does not know of to the default."""
+    faulthandler.unregister(sentinel.DUMP_SIGNAL)
+    faulthandler.register(sentinel.DUMP_SIGNAL, STANDARD_ERROR)
 
 
 def _in_a_thread(function: Callable[[], object], wait: float) -> None:

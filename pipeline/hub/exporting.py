@@ -13,6 +13,7 @@ from torch import Tensor
 
 from datamodules.core.errors import UserError
 from datamodules.core.files import make_writable_folder, parse_versioned, publish, published
+from datamodules.core.lazy import lazy
 from datamodules.io import storage
 from pipeline.checkpoint.checkpoint import Checkpoint, LoadedCheckpoint
 from pipeline.checkpoint.state import STATE_NAME
@@ -23,21 +24,24 @@ from pipeline.core.naming import (
     WEIGHTS_NAME,
     download,
     is_hub_name,
+    is_lightning_checkpoint,
     no_model_at,
     require_no_export,
 )
 from pipeline.core.readiness import Progress, warn_of_untrained_parts
-from pipeline.core.weights import read_foreign_weights
+from pipeline.core.weights import read_foreign_weights, read_lightning_checkpoint
 from pipeline.distributed.cluster import Cluster
 from pipeline.distributed.spread_files import SpreadFiles
 from pipeline.hub.model_card import model_card
 from pipeline.models.common.saved_model import ModelSpec, SavedModel
 from pipeline.runs.run_folder import checkpoint_location
+from pipeline.runs.state import LoopState
 from pipeline.tokenizer import TextTokenizer
 
 log = logging.getLogger("vidlang")
 
-FORMAT_VERSION = 1
+_FORMAT, FORMAT_VERSION = "vidlang-export", 1
+LIGHTNING_KEY = "vidlang"
 Location = str | os.PathLike[str]
 CARD_NAME = "README.md"
 
@@ -59,13 +63,40 @@ class Export:
             raise UserError(
                 f"{self.location} has weights but no {CONFIG_NAME}; copy the whole export, or use `vidlang import`"
             )
-        return parse_versioned(config.read_bytes(), str(config), "vidlang-export", FORMAT_VERSION)
+        return parse_versioned(config.read_bytes(), str(config), _FORMAT, FORMAT_VERSION)
 
     def model(self, weights: dict[str, Tensor] | None = None) -> SavedModel:
         """`weights` are its own, if they have been read already."""
         spec, tokenizer = self.spec(), Path(self.location) / TOKENIZER_NAME
         text = TextTokenizer(tokenizer.read_text("utf-8")) if tokenizer.is_file() else None
         return SavedModel(spec, weights or read_foreign_weights(Path(self.location) / WEIGHTS_NAME), text)
+
+
+@dataclass(frozen=True)
+class LightningCheckpoint(Export):
+    """A `.ckpt` file that a Trainer saved of one of our modules. With weight averaging, the average is its model."""
+
+    @lazy
+    def _content(self) -> dict[str, Any]:
+        content = read_lightning_checkpoint(Path(self.location))
+        if not isinstance(content, dict) or LIGHTNING_KEY not in content:
+            raise UserError(f"{self.location} is no checkpoint of a vidlang module; for others, use `vidlang import`")
+        return content
+
+    def _fields(self) -> dict[str, Any]:
+        return parse_versioned(self._content[LIGHTNING_KEY]["config"].encode(), self.location, _FORMAT, FORMAT_VERSION)
+
+    def model(self, weights: dict[str, Tensor] | None = None) -> SavedModel:
+        own, spec = self._content[LIGHTNING_KEY], self.spec()
+        tensors = {key.removeprefix("network."): tensor for key, tensor in self._content["state_dict"].items()}
+        model = SavedModel(spec, tensors | own["memory"], TextTokenizer(own["tokenizer"]))
+        return SavedModel.of(model.build(), spec, model.text)  # With each tied tensor once.
+
+
+def lightning_fields(model: SavedModel, memory: dict[str, Tensor], state: LoopState) -> dict[str, Any]:
+    """What a `.ckpt` needs besides its weights to be a model. It is plain data, which loads without running code."""
+    progress = Progress(state.step, state.total_steps, state.bad_steps, state.step >= state.total_steps)
+    return {"config": _config_text(model, progress), "tokenizer": model.tokenizer.definition, "memory": memory}
 
 
 def find_model(path: str | os.PathLike[str], *, best: bool = False) -> Export | Checkpoint:
@@ -129,7 +160,7 @@ def load_together(path: Location, cluster: Cluster) -> SavedModel:
 def _version_of(found: Export | Checkpoint | CheckpointStore) -> object:
     if isinstance(found, Export):
         weights = storage.join(found.location, WEIGHTS_NAME)
-        return storage.stat(weights) if storage.exists(weights) else object()
+        return storage.stat(weights) if Path(weights).is_file() else object()
     return found.fields["checksums"] if isinstance(found, Checkpoint) else found.steps()
 
 
@@ -148,6 +179,8 @@ def _locate(path: Location) -> Export | Checkpoint | CheckpointStore:
     location = storage.absolute(os.fspath(path))
     if not storage.is_remote(location) and (Path(location) / WEIGHTS_NAME).is_file():
         return Export(location)
+    if is_lightning_checkpoint(location):
+        return LightningCheckpoint(location)
     if storage.exists(storage.join(location, STATE_NAME)):
         return Checkpoint.open(location)
     return CheckpointStore(checkpoint_location(location))
@@ -182,10 +215,12 @@ def write_export(
         publish(folder / TOKENIZER_NAME, model.text.definition)
     if not (folder / CARD_NAME).exists():
         publish(folder / CARD_NAME, model_card(model, facts or {}, progress))
-    fields = {"format": "vidlang-export", "version": FORMAT_VERSION, **model.spec.to_dict()}
-    if progress:
-        fields["progress"] = asdict(progress)
-    publish(folder / CONFIG_NAME, json.dumps(fields, indent=1))
+    publish(folder / CONFIG_NAME, _config_text(model, progress))
+
+
+def _config_text(model: SavedModel, progress: Progress | None) -> str:
+    fields = {"format": _FORMAT, "version": FORMAT_VERSION, **model.spec.to_dict()}
+    return json.dumps(fields | ({"progress": asdict(progress)} if progress else {}), indent=1)
 
 
 def _downloaded(repository: str) -> str:

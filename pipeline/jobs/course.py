@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 
 from datamodules.core.errors import StorageOutage, VidlangError
 from pipeline.checkpoint.checkpoint import Checkpoint, LoadedCheckpoint
@@ -21,7 +22,7 @@ from pipeline.checkpoint.writer import CheckpointWriter
 from pipeline.core.devices import keep_freed_memory
 from pipeline.distributed.cluster import Cluster
 from pipeline.distributed.watchdog import WITH_OTHER_RANKS, Trouble, Watchdog
-from pipeline.jobs.continuing import identity_of
+from pipeline.jobs.extras import Extras
 from pipeline.jobs.preflight import Preflight
 from pipeline.jobs.reporting import Reporter
 from pipeline.jobs.rollback import roll_back
@@ -30,7 +31,8 @@ from pipeline.jobs.stage import fit_stage
 from pipeline.runs.run_folder import RunFolder
 from pipeline.tracking import JOURNAL_NAME, Tracker
 from pipeline.training.callbacks.divergence import Divergence
-from pipeline.training.callbacks.tracing import Tracer
+from pipeline.training.callbacks.skips import BadRecordLimit
+from pipeline.training.continuing import identity_of
 
 log = logging.getLogger("vidlang")
 
@@ -64,6 +66,7 @@ class Course:
         watchdog: Watchdog,
         begin_at: Callable[[Checkpoint | None], Preflight],
         facts: dict[str, Any],
+        extras: Extras,
     ) -> None:
         """`begin_at` gives the model and state that follow from a checkpoint, or from none."""
         self._folder, self._begin_at, self._facts = folder, begin_at, facts
@@ -73,12 +76,11 @@ class Course:
         self._model, recipe, state = preflight.model, preflight.recipe, preflight.state
         state.rollbacks = max(state.rollbacks, list(claim.rollbacks), key=len)
         self._tracker = Tracker(recipe.wandb)
-        reporter = Reporter(folder if cluster.rank == 0 else None, self._tracker)
+        reporter = Reporter(folder if cluster.rank == 0 else None, self._tracker, extras.loggers)
         keeper = Keeper(store, recipe.checkpoint, claim)
         self._run = Run(
             recipe=recipe,
-            spec=self._model.spec,
-            tokenizer=self._model.tokenizer,
+            folder=folder.path,
             state=state,
             cluster=cluster,
             reporter=reporter,
@@ -88,9 +90,11 @@ class Course:
             watchdog=watchdog,
             validation=preflight.validation,
             identity=identity_of(recipe, preflight.shards) | {"id": claim.run_id},
+            extras=extras,
+            bad_records=BadRecordLimit(recipe.trainer.max_skip_rate, reporter.skipped_records),
         )
 
-    def follow(self, callbacks: Sequence[Callback]) -> TrainResult:
+    def follow(self) -> TrainResult:
         run, state, checkpoint = self._run, self._run.state, self._checkpoint
         if checkpoint and state.step == state.total_steps:
             run.scores = checkpoint.fields["validation"]
@@ -98,17 +102,16 @@ class Course:
                 reason = f"{state.bad_steps} steps in a row were not finite, up to step {state.step}"
                 run.divergence = Divergence(reason, state.step, state.position)
             elif run.cluster.on_first_rank(self._tidy_finished_run):
-                log.info(f"the run is complete at step {state.step}; to lengthen it, add --extend and a larger --steps")
+                how = "go on, add --extend" if state.stopped_early else "lengthen it, add --extend and a larger --steps"
+                log.info(f"the run is complete at step {state.step}; to {how}")
                 return TrainResult(state.step, state.total_steps, run.scores)
         del checkpoint
         run.watchdog.feed(_TRACKER_SECONDS)
         run.cluster.on_first_rank(self._open)
         run.watchdog.report = self._report_trouble
-        if (traced := run.recipe.trainer.profile_step) and run.cluster.rank == 0:
-            callbacks = [*callbacks, Tracer(state, traced, self._folder.path)]
         keep_freed_memory(run.cluster.device)
         try:
-            self._train(callbacks)
+            self._train()
         except BaseException as error:
             run.watchdog.feed(_TRACKER_SECONDS)
             self._report_failure(error)
@@ -117,13 +120,18 @@ class Course:
         run.watchdog.feed(_TRACKER_SECONDS)
         if run.stopped:
             run.reporter.event("stopped", "a signal or the end of its log asked for it", step=state.step)
+        elif state.stopped_early:
+            message = f"{_who_stopped(run.extras.callbacks)} ended it at step {state.step} of {state.planned_steps}"
+            if run.cluster.rank == 0:
+                log.info(f"the run is complete: {message}")
+            run.reporter.event("finished", message, step=state.step, early=True)
         else:
             run.reporter.event("finished", "all steps are done", step=state.step)
         # The other ranks wait for this, because a launcher ends them all as soon as one exits.
         run.cluster.on_first_rank(lambda: self._tracker.close(failed=False, preempted=run.stopped))
         return TrainResult(state.step, state.total_steps, run.scores)
 
-    def _train(self, callbacks: Sequence[Callback]) -> None:
+    def _train(self) -> None:
         run, state = self._run, self._run.state
         while run.divergence or state.step < state.total_steps:
             run.watchdog.allow_long_work()
@@ -133,12 +141,12 @@ class Course:
                 # From the checkpoint, exactly as a job restarted at this point would.
                 within_stage = state.step > state.stage_of(state.step)[1].start
                 self._checkpoint = LoadedCheckpoint.read(run.store.location_of(state.step), run.cluster, within_stage)
-                self._model = self._checkpoint.model()
+                self._model = self._checkpoint.model(averaged=False)
             if self._checkpoint and not self._checkpoint.is_within_stage(state):
                 self._checkpoint.moments.clear()
             state.skip_records()
             try:
-                fit_stage(run, self._model, self._checkpoint, self._preflight.shards, self._preflight.reader, callbacks)
+                fit_stage(run, self._model, self._checkpoint, self._preflight.shards, self._preflight.reader)
             finally:
                 run.writer.wait()  # Also after a failure: a save that was under way is worth finishing.
             gc.collect()  # The Trainer's cycles hold the stage's device memory.
@@ -223,6 +231,11 @@ class Course:
         """Rank 0 will only know that it lost contact."""
         if self._folder.journal.path.exists():
             self._folder.journal.add("failed", self._run.state.step, f"rank {self._run.cluster.rank}: {message}")
+
+
+def _who_stopped(callbacks: Sequence[Callback]) -> str:
+    is_early_stopping = any(isinstance(one, EarlyStopping) and one.stopping_reason_message for one in callbacks)
+    return "EarlyStopping" if is_early_stopping else "a callback"
 
 
 def _ending(events: list[dict[str, Any]]) -> str:

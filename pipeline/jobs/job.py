@@ -26,19 +26,16 @@ from pipeline.core.devices import Precision, pick_device
 from pipeline.distributed.cluster import Cluster, outlast_suspension
 from pipeline.distributed.watchdog import Watchdog
 from pipeline.hub.exporting import Location, find_model, load_together
-from pipeline.jobs.continuing import changes_since, continued_state, require_one_run
 from pipeline.jobs.course import Course, TrainResult
+from pipeline.jobs.extras import Extras
 from pipeline.jobs.preflight import Preflight
-from pipeline.jobs.stage import quiet_lightning, training_precision
+from pipeline.jobs.stage import quiet_lightning
 from pipeline.models.common.base import TRAINING_ONLY_KEYS
-from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import SavedModel
-from pipeline.models.common.video_input import open_reader
 from pipeline.runs.run_folder import CONFIG_NAME, RunFolder, require_on_disk
 from pipeline.runs.state import LoopState
-from pipeline.tasks.evaluation import Evaluation
-from pipeline.tasks.tuning import task_on
-from pipeline.training.optimizer import check_scales
+from pipeline.training.assembly import checked_reader, training_precision, validation_for
+from pipeline.training.continuing import changes_since, continued_state, require_one_run
 from pipeline.training.starting import adopted_model, initialised_model, new_model, recipe_for, resized_model
 
 _JOINING_MARGIN_SECONDS = 120
@@ -93,6 +90,7 @@ class Job:
     def dry_run(self, world_size: int, on_gpus_elsewhere: bool = False) -> list[str]:
         """Make every check that a job of `world_size` ranks would, change nothing, and describe the job."""
         self._check_cluster(world_size)
+        self._extras(())
         shards, val_shards = self._open_shards(verify=True)
         make_writable_folder(nearest_existing(self.folder.path))
         trainer = self.recipe.trainer
@@ -127,6 +125,7 @@ class Job:
             outlast_suspension()
             watchdog.allow_long_work()
             cluster.on_every_rank(lambda: self._check_cluster(cluster.world_size))
+            extras = cluster.on_every_rank(lambda: self._extras(callbacks))
             # The ranks share the work of indexing tars that have no index.
             shards, val_shards = cluster.on_every_rank(lambda: self._open_shards(verify=cluster.rank == 0))
             require_one_run(cluster, self.recipe, shards)
@@ -145,9 +144,9 @@ class Job:
                     cluster.take_first_ranks(preflight.model.weights.values())
                 return preflight
 
-            course = Course(folder, store, claim, cluster, watchdog, begin_at, self._facts())
+            course = Course(folder, store, claim, cluster, watchdog, begin_at, self._facts(), extras)
             stack.enter_context(storage.patiently())
-            return course.follow(callbacks)
+            return course.follow()
 
     def _check_cluster(self, world_size: int) -> None:
         for stage in self.recipe.stage_steps():
@@ -159,6 +158,9 @@ class Job:
             from pipeline.training.parallelism.zero import require_deepspeed
 
             require_deepspeed()
+
+    def _extras(self, callbacks: Sequence[Callback]) -> Extras:
+        return Extras.of(self.recipe, self.folder.path, callbacks, validates=self.val_shards is not None)
 
     def _open_shards(self, verify: bool) -> tuple[ShardSet, ShardSet | None]:
         shards, val_shards = ShardSet(self.shards), None if self.val_shards is None else ShardSet(self.val_shards)
@@ -196,24 +198,16 @@ class Job:
         else:
             state = continued_state(checkpoint, recipe, shards, self.allow_changes, self.extend)
             model = self._continued_model(checkpoint, shards)
-        for stage in recipe.stages.values():
-            check_scales(stage, model.weights)
-        reader = open_reader(model.spec, shards)
-        find_architecture(recipe.architecture).check_shards(recipe, shards)
-        validation = None
-        if val_shards is not None:
-            workers, deadline = recipe.trainer.workers, recipe.trainer.decode_deadline
-            val_reader = open_reader(model.spec, val_shards)
-            task = task_on(model, recipe.task.name if recipe.task else "retrieval", val_shards, {}, workers)
-            validation = Evaluation(task, val_shards, val_reader, workers, deadline=deadline, quick=True)
+        reader = checked_reader(recipe, model, shards)
+        validation = None if val_shards is None else validation_for(recipe, model, val_shards)
         return Preflight(recipe, model, shards, reader, validation, state, self.store.location, world_size, precision)
 
     def _continued_model(self, checkpoint: Checkpoint, shards: ShardSet) -> SavedModel:
         changed = changes_since(checkpoint, self.recipe, shards).keys() - {f"model.{key}" for key in TRAINING_ONLY_KEYS}
         if any(key.startswith(_REBUILDING_KEYS) for key in changed):
-            return resized_model(checkpoint.model(), self.recipe, shards)
+            return resized_model(checkpoint.model(averaged=False), self.recipe, shards)
         same_task = not any(key.startswith(("task", "stages.", "shards")) for key in changed)
-        return adopted_model(checkpoint.model(), self.recipe, shards, same_task)
+        return adopted_model(checkpoint.model(averaged=False), self.recipe, shards, same_task)
 
     def _facts(self) -> dict[str, Any]:
         paths = {"shards": self.shards, "val_shards": self.val_shards, "init": self.init}

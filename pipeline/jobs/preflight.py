@@ -75,14 +75,14 @@ class Preflight:
         ]
         for name, steps in self.state.stage_steps.items():
             plan = recipe.plan(name, self.world_size)
-            passes = f"passes a step: {plan.micro_batches}"
+            split = f"micro-batches a step: {plan.micro_batches}"
             if plan.groups < ranks:
-                passes = f"each group is split over up to {len(plan.team_of(0))} ranks"
+                split = f"each group is split over up to {len(plan.team_of(0))} ranks"
             elif recipe.stages[name].groups_per_micro_batch is None and plan.micro_batches > 1:
-                passes += ", or on a GPU as few as its memory allows"
+                split += ", or on a GPU as few as its memory allows"
             lines.append(
                 f"stage {name}: {steps} steps of {plan.groups} groups of {plan.group_size} records, "
-                f"with {', '.join(recipe.stages[name].weights)}; {passes}"
+                f"with {', '.join(recipe.stages[name].weights)}; {split}"
             )
         memory = ", ".join(f"{name} {_size(size)}" for name, size in self.memory_bytes().items())
         return [

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.loggers import Logger
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID, TextColumn
 
@@ -23,13 +24,15 @@ from pipeline.tracking import Tracker
 log = logging.getLogger("vidlang")
 
 _ALIVE_SECONDS = 10
+_OWN_NAMES = ("step", "stage", "loss")
+"""Those by which a line of metrics is recognised."""
 
 
 class Reporter:
     """With no folder, as on every rank but 0, it reports nothing."""
 
-    def __init__(self, folder: RunFolder | None, tracker: Tracker) -> None:
-        self._folder, self._tracker = folder, tracker
+    def __init__(self, folder: RunFolder | None, tracker: Tracker, loggers: Sequence[Logger] = ()) -> None:
+        self._folder, self._tracker, self._loggers = folder, tracker, loggers
         self.known_skips: KnownSkips = {}
         self._warned_keys: set[str] = set()
         self._bar: tuple[Progress, TaskID] | None = None
@@ -127,7 +130,18 @@ class Reporter:
             self._folder.append(SKIPPED_NAME, {"step": step, "reason": reason, "keys": keys})
             log.warning(f"skipped step {step}: {reason}. Its {len(keys)} keys are in {SKIPPED_NAME}")
 
+    def other_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """A callback's, which the user's loggers get from Lightning. They may not take the names of the run's own."""
+        numbers = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+        values = {f"callback/{name}" if name in _OWN_NAMES else name: v for name, v in numbers.items() if v is not None}
+        if self._folder and values:
+            self._folder.append(METRICS_NAME, {"step": step, **values})
+            self._tracker.log(step, values)
+
     def _write(self, step: int, values: dict[str, Any]) -> None:
         if self._folder:
             self._folder.append(METRICS_NAME, {"step": step, **values})
             self._tracker.log(step, values)
+            for logger in self._loggers:
+                logger.log_metrics({name: value for name, value in values.items() if name != "stage"}, step)
+                logger.save()

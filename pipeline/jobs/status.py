@@ -68,6 +68,7 @@ def status(run: str | os.PathLike[str]) -> RunStatus:
     # Events after a rollback carry the steps that it undid.
     since_rollback = [event for event in latest[-1:] if event["event"] not in ("rollback", "diverged")]
     step = max([metrics.get("step", 0), *(event["step"] for event in since_rollback)])
+    total = step if state == "finished" and latest and latest[-1].get("early") else total
     step = total if state == "finished" else step
     rate = metrics.get("samples_per_second")
     figures = ("stage", "loss", "samples_per_second", "mfu", "data_wait_share", "slowest_rank", "slowest_rank_lag")

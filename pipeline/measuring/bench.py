@@ -25,12 +25,12 @@ from pipeline.config.schema import Recipe
 from pipeline.core.devices import keep_freed_memory, peak_flops, pick_device
 from pipeline.distributed.cluster import Cluster
 from pipeline.hub.exporting import Location
-from pipeline.jobs.stage import collators_by_step, trainable_network, training_precision, trials_for
 from pipeline.measuring import memory
 from pipeline.measuring.synthetic_shards import write_synthetic_shards
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import SavedModel
 from pipeline.models.common.video_input import open_reader, source_of
+from pipeline.training.assembly import collators_by_step, trainable_network, training_precision, trials_for
 from pipeline.training.performance.bare_loop import BareLoop, seconds_of
 from pipeline.training.performance.choosing import Chooser
 from pipeline.training.performance.fast_path import Offer

@@ -41,9 +41,15 @@ class LoopState:
     rollbacks: list[Rollback] = field(default_factory=list)
     changed_at: int = 0
     """The step from which the recipe, the data and the length have been what they are. No rollback goes past it."""
+    stopped_early: bool = False
+    """Whether a callback, such as EarlyStopping, has ended the run at this step."""
 
     @property
     def total_steps(self) -> int:
+        return self.step if self.stopped_early else self.planned_steps
+
+    @property
+    def planned_steps(self) -> int:
         return sum(self.stage_steps.values())
 
     def stage_of(self, step: int) -> tuple[str, range]:

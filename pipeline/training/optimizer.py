@@ -60,7 +60,7 @@ class Adam(torch.optim.Optimizer):
         self, groups: list[dict[str, Any]], config: OptimizerConfig, gradients: FlatGradients | None = None
     ) -> None:
         """`gradients` are those of all the groups' parameters, where they are kept as one tensor."""
-        super().__init__(groups, {"lr": 0.0})
+        super().__init__(groups, {"lr": 0.0, "betas": (config.beta1, config.beta2)})  # Where monitors look for them.
         self.config, self._flat = config, gradients
         self.begin_step(0, 0.0)
 

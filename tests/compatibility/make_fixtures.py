@@ -1,6 +1,7 @@
 """`python -m tests.compatibility.make_fixtures FOLDER` stores each format as this release writes it.
 
-Run it for a new format version, into a new folder. An old folder is never written again.
+Run it for a new format version, into a new folder. An old folder is never written again. With `--callbacks`, it
+stores only what callbacks add: a run with weight averaging and early stopping, and a Trainer's own `.ckpt`.
 """
 
 import json
@@ -12,18 +13,30 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+
 import datamodules
 import pipeline
 from launch.subcommands.demo_clips import shuffled_scenes, write_clips
 from pipeline.checkpoint.store import CheckpointStore
 from pipeline.models.common.registry import ARCHITECTURES
 from tests.every_model import SHORT, forget_steps_after
+from tests.stock import Fit
 from tests.support import curve
 
 TEXTS = ["a red circle moves left", "a blue square"]
 SETTINGS = SHORT | {"model.dropout": 0, "model.width": 8, "model.heads": 2, "model.feedforward_width": 8}
 ON_FEATURES = {"video.train_backbone": False, "video.backbone": "colours"}
 RUN = SETTINGS | ON_FEATURES | {"checkpoint.every": 2}
+WITH_CALLBACKS = RUN | {
+    "stages.joint.steps": 0,
+    "trainer.callbacks": [
+        {"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.5}},
+        {"class_path": "EarlyStopping", "init_args": {"monitor": "loss", "patience": 4, "min_delta": 1000}},
+    ],
+}
+FEATURES = Path(__file__).with_name("version-2") / "features"
 
 
 def records_of(location):
@@ -48,13 +61,7 @@ def main(folder):
             shutil.rmtree("trained")
     pipeline.train("univl/tiny", "features", "run", RUN)
     expected = {"records": records_of("videos"), "losses": [row["loss"] for row in curve("run")]}
-    forget_steps_after(Path("run"), 4)
-    shutil.rmtree("run/checkpoints/step-00000002", ignore_errors=True)
-    Path("run/.lock").unlink()
-    for file in (Path("run/config.yaml"), Path("run/events.jsonl")):
-        file.write_text(file.read_text().replace(f"{Path.cwd()}/", "").replace(f'"{socket.gethostname()}"', '"host"'))
-    store = CheckpointStore("run/checkpoints")
-    store.write_claim(replace(store.claim(), folder="run"))
+    _leave_run_at_step_4()
     expected["features"] = [
         stored.features("colours").read(0, 1).tolist() for stored in datamodules.ShardSet("features")
     ]
@@ -63,5 +70,34 @@ def main(folder):
     Path("expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def _leave_run_at_step_4():
+    forget_steps_after(Path("run"), 4)
+    shutil.rmtree("run/checkpoints/step-00000002", ignore_errors=True)
+    Path("run/.lock").unlink()
+    for file in (Path("run/config.yaml"), Path("run/events.jsonl")):
+        file.write_text(file.read_text().replace(f"{Path.cwd()}/", "").replace(f'"{socket.gethostname()}"', '"host"'))
+    store = CheckpointStore("run/checkpoints")
+    store.write_claim(replace(store.claim(), folder="run"))
+
+
+def with_callbacks(folder):
+    folder.mkdir(exist_ok=True)
+    shutil.copytree(FEATURES, folder / "features")
+    os.chdir(folder)
+    pipeline.train("univl/tiny", "features", "run", WITH_CALLBACKS)
+    expected = {"losses": [row["loss"] for row in curve("run")], "finished": scores_of("run")}
+    _leave_run_at_step_4()
+    with tempfile.TemporaryDirectory() as scratch:
+        callbacks = [EMAWeightAveraging(decay=0.5), saver := ModelCheckpoint(scratch, every_n_train_steps=4)]
+        settings = {key: value for key, value in WITH_CALLBACKS.items() if key != "trainer.callbacks"}
+        Fit("features", scratch, callbacks, settings)()
+        saved = torch.load(saver.best_model_path, weights_only=True)
+    del saved["callbacks"][saver.state_key]  # It holds this folder's path, as do the next.
+    saved["vidlang"]["run"]["shards"]["location"] = "features"
+    torch.save(saved, "step-4.ckpt")
+    Path("stopped.json").write_text(json.dumps(expected | {"stopped": scores_of("run")}) + "\n")
+    shutil.rmtree("features")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    (with_callbacks if "--callbacks" in sys.argv else main)(Path(sys.argv[1]).absolute())

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 
 import datamodules
 import launch
 import pipeline
-from tests.compatibility.make_fixtures import RUN, records_of, scores_of
+from tests.compatibility.make_fixtures import FEATURES, RUN, WITH_CALLBACKS, records_of, scores_of
 from tests.compatibility.surface import PINNED, breaks, surface
 from tests.every_model import MODELS
+from tests.stock import Fit, logged
 from tests.support import curve
 
 VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("version-*/expected.json"))
@@ -98,3 +100,19 @@ def test_checkpoints_and_every_models_export_score_as_they_did(expected):
 def test_a_stopped_run_continues_as_it_would_have(expected):
     assert pipeline.train("univl/tiny", "features", "run", RUN).finished
     assert [row["loss"] for row in curve("run")] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*(overrides the configure_model|training batches|eval mode)")
+def test_what_callbacks_and_a_stock_trainer_stored_opens_and_continues(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(PINNED.with_name("version-3"), tmp_path / "stored"))
+    shutil.copytree(FEATURES, "features")
+    expected = json.loads(Path("stopped.json").read_text())
+    for model in ("run", "step-4.ckpt"):
+        torch.testing.assert_close(scores_of(model), expected["stopped"], rtol=1e-3, atol=1e-5)
+    assert pipeline.train("univl/tiny", "features", "run", WITH_CALLBACKS).step == len(expected["losses"]) == 5
+    assert [row["loss"] for row in curve("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    torch.testing.assert_close(scores_of("run"), expected["finished"], rtol=1e-3, atol=1e-5)
+
+    settings = {key: value for key, value in WITH_CALLBACKS.items() if key != "trainer.callbacks"}
+    Fit("features", "logs", [EMAWeightAveraging(decay=0.5)], settings, ckpt_path="step-4.ckpt")()
+    assert logged("logs")[5] == pytest.approx(expected["losses"][4], rel=1e-4)

@@ -293,7 +293,7 @@ def test_a_run_gives_up_only_what_fails_and_explicit_keys_win(features, tmp_path
     asked, *fallen = cuda_lane.attempt(
         case("asked", plain | UNCOMPILED), *(partial(with_a_broken, part, case(part)) for part in expected)
     )
-    assert "bf16 with padded SDPA, uncompiled layers; passes a step: 4" in asked.value.log
+    assert "bf16 with padded SDPA, uncompiled layers; micro-batches a step: 4" in asked.value.log
     assert not any(step.counts.replays or step.counts.cudnn_plans for step in asked.value.steps)
     for outcome, path in zip(fallen, expected.values(), strict=True):
         assert "NOT USING" in outcome.value.log and f"bf16 with {path}" in outcome.value.log

@@ -71,7 +71,7 @@ def test_a_missing_tar_and_a_foreign_folder_are_refused(features, tmp_path, capf
 def test_a_dry_run_describes_the_job_and_writes_nothing(features, tmp_path, capfd):
     arguments = "train", *toy_arguments(features, tmp_path / "run"), "--dry_run"
     status, output, _ = cli(capfd, *arguments, "--devices", 2, "--stages.all.groups_per_micro_batch", 1)
-    assert status == 0 and "passes a step: 3" in output and "zero 3" in output and not list(tmp_path.iterdir())
+    assert status == 0 and "micro-batches a step: 3" in output and "zero 3" in output and not list(tmp_path.iterdir())
     assert "each group is split over up to 2 ranks" in cli(capfd, *arguments, "--devices", 6)[1]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor
 
 from pipeline.checkpoint.format import WEIGHTS
@@ -16,6 +16,7 @@ from pipeline.core import devices
 from pipeline.core.weights import MOMENTS, named_tensors
 from pipeline.distributed.cluster import Cluster
 from pipeline.distributed.gradients import FlatGradients, Reducer
+from pipeline.distributed.signals import reclaim_sigterm
 from pipeline.layers.runtime.graphs import Recorder
 from pipeline.layers.runtime.stacks import Layer
 from pipeline.models.common.base import Network
@@ -61,7 +62,10 @@ class Parallelism:
     cluster: Cluster
     precision: devices.Precision
     precision_plugin: Any
+    lightning_module: Any
     sharded = False
+    waits_for_every_parameter = False
+    """Whether the backward pass must reach them all, even those of a head that is idle."""
     gradients: FlatGradients | None = None
     _gradient_norm: Tensor
 
@@ -70,6 +74,14 @@ class Parallelism:
 
     def shard(self, network: Network) -> None:
         """Called before the optimiser is made."""
+
+    def barrier(self, *arguments: Any, **options: Any) -> None:
+        reclaim_sigterm()  # A barrier is the first thing that follows the Trainer's own handler.
+        super().barrier(*arguments, **options)  # type: ignore[misc]
+
+    def validation_step(self, *arguments: Any, **options: Any) -> Any:
+        """Not through the wrapper, whose hooks would take it for a forward pass of training."""
+        return self.lightning_module.validation_step(*arguments, **options)
 
     @property
     def keeps_gradients(self) -> bool:
@@ -126,6 +138,19 @@ class Parallelism:
 
     def _placed_like(self, tensor: Tensor, whole: Tensor) -> Tensor:
         return whole
+
+
+class Borrowed(Parallelism):
+    """For a strategy of Lightning's own, on one device or under DDP."""
+
+    def __init__(self, strategy: Strategy, cluster: Cluster, precision: devices.Precision) -> None:
+        self.strategy, self.cluster, self.precision = strategy, cluster, precision
+        self.precision_plugin = strategy.precision_plugin
+        self.waits_for_every_parameter = isinstance(strategy, DDPStrategy)
+
+    @property
+    def keeps_gradients(self) -> bool:
+        return not self.waits_for_every_parameter and super().keeps_gradients
 
 
 def _whole(tensor: Tensor) -> Tensor:

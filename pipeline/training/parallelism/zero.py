@@ -53,7 +53,7 @@ class _Precision(DeepSpeedPrecision):
         return data
 
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        """Lightning has divided the loss by the passes of a step already, and the engine would do it again."""
+        """Lightning has divided the loss by the micro-batches of a step already, and the engine would do it again."""
         super().backward(tensor, model, optimizer, scale_wrt_gas=False)
 
 

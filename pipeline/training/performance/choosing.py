@@ -1,11 +1,10 @@
-"""How a stage will run: its path and the size of its passes, settled by trial and alike on every rank."""
+"""How a stage will run: its path and the size of its micro-batches, settled by trial and alike on every rank."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -17,7 +16,6 @@ import torch
 
 from datamodules.core.errors import UserError, VidlangError
 from datamodules.core.files import publish
-from datamodules.workers.parallel import available_cores
 from pipeline.distributed.cluster import Cluster
 from pipeline.runs.run_folder import CHOICES_NAME
 from pipeline.runs.sealing import DamagedFile, seal, unseal
@@ -61,20 +59,12 @@ class Chooser:
     still_alive: Callable[[], None] = lambda: None
 
     def choose(self, steps: int, starts_stage: bool = True) -> Choice:
-        self._share_cores()
         with closing(self.trials):
             choice = self._first_that_works()
             trainer = self.trials.recipe.trainer
             if self.trials.device.type == "cpu" and trainer.compile is None and not trainer.deterministic:
                 return self._compiled_if_faster(choice, steps, starts_stage)
             return choice
-
-    def _share_cores(self) -> None:
-        """Lightning would do this after the trials, and every layer would be compiled again for the new number."""
-        launched = self.cluster.group is not None and self.trials.recipe.trainer.strategy != "fsdp"
-        if launched and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(threads := max(1, available_cores() // self.cluster.local_size))
-            os.environ["OMP_NUM_THREADS"] = str(threads)
 
     def _first_that_works(self) -> Choice:
         for path in self.offer.paths:
@@ -127,23 +117,23 @@ class Chooser:
 
     def _compiled_if_faster(self, choice: Choice, steps: int, starts_stage: bool) -> Choice:
         trials, path = self.trials, choice.path
-        passes = steps * -(-self._share // choice.groups_per_micro_batch)
+        micro_batches = steps * -(-self._share // choice.groups_per_micro_batch)
         # A stage that began without a trial goes on without one, so that it goes on exactly.
         tried = self.cluster.on_first_rank(lambda: any(one["stage"] == trials.stage for one in self._read().values()))
         kept = self._recall(path)
-        if not kept and (starts_stage or tried) and passes >= FEWEST_COMPILED_MICRO_BATCHES:
+        if not kept and (starts_stage or tried) and micro_batches >= FEWEST_COMPILED_MICRO_BATCHES:
             self._keep(
-                path, kept := self._time_compiling(path, min(choice.groups_per_micro_batch, self._share), passes)
+                path, kept := self._time_compiling(path, min(choice.groups_per_micro_batch, self._share), micro_batches)
             )
         if not kept:
             return choice
         reasons = choice.reasons | {"trainer.compile": kept["reason"]}
         return Choice(replace(path, compile=kept["compile"]), choice.groups_per_micro_batch, reasons)
 
-    def _time_compiling(self, plain: FastPath, groups: int, passes: int) -> dict[str, Any]:
+    def _time_compiling(self, plain: FastPath, groups: int, micro_batches: int) -> dict[str, Any]:
         trials, compiled = self.trials, replace(plain, compile=True)
         before = max(self.cluster.gather(self.cluster.on_every_rank(lambda: trials.micro_batch_seconds(plain, groups))))
-        if before * passes < SHORTEST_COMPILED_STAGE_SECONDS:
+        if before * micro_batches < SHORTEST_COMPILED_STAGE_SECONDS:
             return {"compile": False, "reason": self.offer.reasons["trainer.compile"]}
 
         def timed() -> tuple[float, float]:
@@ -158,7 +148,7 @@ class Chooser:
             return {"compile": False, "reason": "false, as compiled layers failed their check"}
         after, again = map(max, zip(*times, strict=True))
         gains = after < (1 - _LEAST_GAIN) * (before := min(before, again))
-        reason = f"{str(gains).lower()}, as a pass took {after:.3g} s compiled and {before:.3g} s uncompiled"
+        reason = f"{str(gains).lower()}, as a micro-batch took {after:.3g} s compiled and {before:.3g} s uncompiled"
         return {"compile": gains, "reason": reason}
 
     def _on_all_ranks(self, function: Callable[[], Any], path: FastPath) -> tuple[list[Any], str | None]:

@@ -83,6 +83,10 @@ class Offer:
         }
         return cls(list(dict.fromkeys([best, uncompiled[0], unreplayed, uncompiled[1], last])), reasons)
 
+    def without_graphs(self, why: str) -> Offer:
+        paths = list(dict.fromkeys(replace(path, cuda_graphs=False) for path in self.paths))
+        return Offer(paths, self.reasons | {"trainer.cuda_graphs": f"false, as {why}"})
+
     def reasons_for(self, path: FastPath) -> dict[str, str]:
         fallen_back = "{}, BECAUSE THE FASTER PATH FAILED ITS CHECK; see the warning above"
         return {

@@ -15,7 +15,6 @@ import pipeline
 from datamodules import ShardSet, UserError, check, prepare
 from datamodules.media import open_video
 from pipeline.config.sections import VideoConfig
-from pipeline.jobs.stage import trainable_network
 from pipeline.models.clipbert.batch import collate
 from pipeline.models.clipbert.cnn import GridCNN
 from pipeline.models.clipbert.config import ClipBERTConfig
@@ -23,6 +22,7 @@ from pipeline.models.clipbert.network import ClipBERT
 from pipeline.models.clipbert.reader import SparseReader
 from pipeline.models.common.pairs import Pairs
 from pipeline.objectives.corruption import MaskedText
+from pipeline.training.assembly import trainable_network
 from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, watch
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
 from tests.support import curve, saved_tensors

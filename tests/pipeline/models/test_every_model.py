@@ -15,13 +15,13 @@ import pipeline
 from datamodules import UserError
 from datamodules.evaluation_data import read_clips
 from datamodules.workers.loading import to_device
-from pipeline.jobs.stage import trainable_network
 from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.kernels.packing import pack
 from pipeline.layers.transformer import FeedForward, Layer
 from pipeline.models.common.pairs import DualEncoder
 from pipeline.models.common.registry import find_architecture
 from pipeline.objectives.catalogue import OBJECTIVES
+from pipeline.training.assembly import trainable_network
 from tests.every_model import MODELS, Bench, ShortRun, forget_steps_after, our_losses
 from tests.support import assert_identical_runs, curve
 

@@ -9,7 +9,6 @@ import torch
 
 import pipeline
 from datamodules import Caption, ShardSet, UserError
-from pipeline.jobs.stage import trainable_network
 from pipeline.layers.joining import all_pairs
 from pipeline.models.common import scoring
 from pipeline.models.common.pairs import score_in_chunks
@@ -17,6 +16,7 @@ from pipeline.models.common.video_input import open_reader
 from pipeline.tasks.common.base import TaskCollator
 from pipeline.tasks.language.beam_search import BeamSearch
 from pipeline.tasks.language.writers import Decoding, writer_for
+from pipeline.training.assembly import trainable_network
 from pipeline.training.starting import initialised_model, recipe_for
 from tests.downstream import CORE_TASKS, KINDS, QUIET, FineTune, score
 from tests.every_model import MODELS

@@ -14,11 +14,11 @@ import torch
 from torch._dynamo.utils import counters
 
 from datamodules.core.errors import UserError
-from pipeline.jobs.stage import trials_for
 from pipeline.layers.kernels.dropout import drawing_as_if_compiled
 from pipeline.layers.runtime import graphs
 from pipeline.layers.transformer import FeedForward
 from pipeline.runs.state import TrainingError
+from pipeline.training.assembly import trials_for
 from pipeline.training.performance import choosing
 from pipeline.training.performance.fast_path import FastPath
 from pipeline.training.performance.self_check import TOLERANCE, check_stacks

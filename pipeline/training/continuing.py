@@ -46,8 +46,11 @@ def require_one_run(cluster: Cluster, recipe: Recipe, shards: ShardSet) -> None:
 
 
 def changes_since(checkpoint: Checkpoint, recipe: Recipe, shards: ShardSet) -> dict[str, str]:
-    """What would make this job learn something else than the checkpoint's run, each with a description."""
-    saved = checkpoint.fields["run"]
+    return changes_from(checkpoint.fields["run"], recipe, shards)
+
+
+def changes_from(saved: dict[str, Any], recipe: Recipe, shards: ShardSet) -> dict[str, str]:
+    """What would make this job learn something else than the run with the identity `saved`, each described."""
     # Parsed again, so that keys added by a later release take their defaults on both sides.
     before, now = flatten(recipe_from(saved["recipe"]).to_dict()), flatten(recipe.to_dict())
     changes = {
@@ -74,11 +77,11 @@ def continued_state(
         raise UserError(f"the run has taken {state.step} steps, more than the {total} asked for; raise --steps")
 
     same_shares = asked == recipe_from(checkpoint.fields["run"]["recipe"]).stage_steps()
-    if extend and total > state.total_steps:
-        state.stage_steps[next(reversed(state.stage_steps))] += total - state.total_steps
+    if extend and total > state.planned_steps:
+        state.stage_steps[next(reversed(state.stage_steps))] += total - state.planned_steps
     elif not same_shares:
-        if total > state.total_steps and not allow_changes:
-            raise UserError(f"the run was set to {state.total_steps} steps, not {total}; add --extend to lengthen it")
+        if total > state.planned_steps and not allow_changes:
+            raise UserError(f"the run was set to {state.planned_steps} steps, not {total}; add --extend to lengthen it")
         changes.append(f"the stages' steps were {state.stage_steps} and are now {asked}")
         state.stage_steps = asked
     if not state.stage_steps.keys() <= recipe.stages.keys():
@@ -91,6 +94,8 @@ def continued_state(
         )
     for change in changes:
         log.warning(f"going on although {change}")
+    if extend or state.stage_steps != checkpoint.loop.stage_steps:
+        state.stopped_early = False
     if changes or state.stage_steps != checkpoint.loop.stage_steps:
         state.changed_at = state.step
     if not all(fnmatchcase(key, "stages.*.learning_rate") for key in changes_since(checkpoint, recipe, shards)):
