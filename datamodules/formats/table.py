@@ -16,6 +16,7 @@ from datamodules.formats.common.times import uses_decimal_comma
 from datamodules.formats.common.videos import VideoFolder, has_video_suffix, strip_video_suffix
 from datamodules.formats.table_fields import Layout, add_row
 
+_NUMERIC = ("start", "end", "duration", "score", "fps")
 _URL_OR_DRIVE = re.compile(r"[a-z][a-z0-9+]*://|[a-z]:/", re.IGNORECASE)
 
 
@@ -27,14 +28,20 @@ def read(
     first_row = next(rows(), None)
     if first_row is None:
         return
-    numbers = [name for name in first_row.cells if name.partition(".")[0] in ("start", "end", "score", "fps")]
+    numbers = [name for name in first_row.cells if name.partition(".")[0] in _NUMERIC]
     decimal_comma = bool(numbers) and uses_decimal_comma(row.cells.get(name) for row in rows() for name in numbers)
     spellings = None if split is None else match_split(split, map(_split_of, rows()), annotations)
 
     def chosen_rows() -> Iterator[Row]:
         return (row for row in rows() if spellings is None or _split_of(row) in spellings)
 
-    files = _locate({_video_name(row, videos) for row in chosen_rows()}, VideoFolder(videos))
+    folder = VideoFolder(videos)
+    files = _locate({_video_name(row, videos) for row in chosen_rows()}, folder)
+    elsewhere = {}
+    if lost := sorted({name for name in files.values() if not _is_file(videos / name)}):
+        # A file that the table names, in any split, never stands in for another.
+        names = {str(row.cells["video"]).strip().replace("\\", "/") for row in rows()} | set(files.values())
+        elsewhere = _search(lost, {strip_video_suffix(posixpath.normpath(name)) for name in names}, folder)
     drafts = Drafts()
     given_ids: dict[str, str] = {}
     owners: dict[str, str] = {}
@@ -53,7 +60,9 @@ def read(
     stem_counts = Counter(stems.values())
     for name, stem in stems.items():
         collides = stem_counts[stem] > 1 or stem in drafts
-        yield drafts[name].to_source(given_ids.get(name, name if collides else stem), videos / name)
+        yield drafts[name].to_source(
+            given_ids.get(name, name if collides else stem), videos / elsewhere.get(name, name)
+        )
 
 
 def _split_of(row: Row) -> str:
@@ -94,6 +103,18 @@ def _locate(names: Collection[str], folder: VideoFolder) -> dict[str, str]:
         else:
             files[name] = folder.match(posixpath.basename(stem), posixpath.dirname(stem)) or name
     return files
+
+
+def _search(names: list[str], listed: set[str], folder: VideoFolder) -> dict[str, str]:
+    """The files that have these names' stems in a subfolder or after a title. `listed` has the table's own stems."""
+    taken = {name for name in folder.names() if strip_video_suffix(name) in listed}
+    found = {}
+    for name in names:
+        place, stem = posixpath.split(strip_video_suffix(name))
+        if file := folder.search(stem, place, taken):
+            found[name] = file
+            taken.add(file)
+    return found
 
 
 def _without_extension(name: str, videos: Path) -> str:

@@ -14,7 +14,7 @@ from datamodules.core.limits import require_duration
 from datamodules.media.decoding.integrity import require_complete
 from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.picture import is_picture
-from datamodules.media.source import MICROSECONDS, Source, find_video_stream, format_of, read_only
+from datamodules.media.source import MICROSECONDS, Source, find_audio_stream, find_video_stream, format_of, read_only
 from datamodules.workers.heartbeat import beat
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _GAP_SECONDS = 0.03
 def read_audio(file: BinaryIO, start: float, end: float, sample_rate: int) -> np.ndarray | None:
     """Mono float32 `(round((end - start) * sample_rate),)`, or None when the file has no audio stream.
 
-    Time 0 is the first video frame, or the first sample of a file without video. Channels are averaged, and times
+    Time 0 is that of `open_video`, or the first sample of a file without video. Channels are averaged, and times
     that the stream does not cover are silent.
     """
     if not start <= end or sample_rate < 1:
@@ -75,6 +75,14 @@ def sound_seconds(file: BinaryIO) -> float | None:
     return seconds
 
 
+def require_readable_sound(file: BinaryIO) -> None:
+    """Decode all of a video's sound."""
+    source = Source(file)
+    with source.open_container() as container, source.reading():
+        for _ in _frames_from(source, container, -math.inf):
+            pass
+
+
 def mono_blocks(
     source: Source, container: InputContainer, start: float, count: int, sample_rate: int
 ) -> Iterator[np.ndarray]:
@@ -101,8 +109,8 @@ def _silence(count: int, block: int) -> Iterator[np.ndarray]:
 def _frames_from(source: Source, container: InputContainer, start: float) -> Iterator[AudioFrame]:
     import av
 
-    stream = container.streams.audio[0]
-    if stream.codec_context is None or not stream.time_base:
+    stream = find_audio_stream(container)
+    if stream is None or stream.codec_context is None or not stream.time_base:
         raise BadSample("no decoder for the audio stream")
     stream.codec_context.thread_count = 1
     earliest = start - _WARM_UP_SECONDS

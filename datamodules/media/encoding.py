@@ -12,11 +12,14 @@ import numpy as np
 
 from datamodules.core.errors import BadSample, UserError
 from datamodules.media.audio import mono_blocks
+from datamodules.media.decoding.colour import scalable
 from datamodules.media.decoding.decoders import probe
+from datamodules.media.decoding.integrity import require_one_clock
 from datamodules.media.decoding.orientation import UPRIGHT, Orientation
+from datamodules.media.decoding.pyav_backend import centred
 from datamodules.media.decoding.selection import frames_on_screen
 from datamodules.media.decoding.track import VideoTrack
-from datamodules.media.source import Source
+from datamodules.media.source import Source, find_audio_stream
 from datamodules.media.video import VideoInfo
 from datamodules.media.writer import TICKS_PER_SECOND, Sound, write_mp4
 
@@ -26,6 +29,9 @@ if TYPE_CHECKING:
 
 _HIGHEST_SAMPLE_RATE = 48_000
 _GOOD_QUALITY_CRF = 16
+# MP4 gives a frame's duration 31 bits, so one that stays for hours is stored several times.
+_LONGEST_FRAME_TICKS = 600 * TICKS_PER_SECOND
+_BLACK = (16, 128, 128)
 
 
 @dataclass(frozen=True)
@@ -62,11 +68,12 @@ def transcode(source: Path, target: Path, encoding: Encoding) -> VideoInfo:
             raise BadSample(f"cannot be opened: {error.strerror}") from error
         if target.exists() and target.samefile(source):
             raise ValueError(f"cannot transcode {source} onto itself")
+        require_one_clock(Source(file))
         track = stack.enter_context(closing(VideoTrack(file)))
 
         fps, duration = track.info.fps, track.info.duration
         if fps <= encoding.fps:
-            timed = ((float(((each.pts or 0) - track.origin) * track.time_base), each) for each in track.all_frames())
+            timed = ((float(((each.pts or 0) - track.zero) * track.time_base), each) for each in track.all_frames())
         else:
             fps, count = encoding.fps, max(1, round(duration * encoding.fps))
             frames = frames_on_screen(track, (number / fps for number in range(count)))
@@ -77,7 +84,8 @@ def transcode(source: Path, target: Path, encoding: Encoding) -> VideoInfo:
         if encoding.audio and track.info.has_audio:
             audio_source = Source(file)
             container = stack.enter_context(audio_source.open_container())
-            decoder = container.streams.audio[0].codec_context
+            stream = find_audio_stream(container)
+            decoder = stream.codec_context if stream else None
             if decoder is None or decoder.sample_rate < 1:
                 raise BadSample("no decoder for the audio stream")
             rate = min(decoder.sample_rate, _HIGHEST_SAMPLE_RATE)
@@ -134,10 +142,15 @@ def _with_durations(
         if shown is None:
             shown = frame
         elif frame is not shown and tick > since:
-            yield shown, since, tick - since
+            yield from _held(shown, since, tick)
             shown, since = frame, tick
     if shown is not None:
-        yield shown, since, max(1, round(end_seconds * TICKS_PER_SECOND) - since)
+        yield from _held(shown, since, max(since + 1, round(end_seconds * TICKS_PER_SECOND)))
+
+
+def _held(frame: VideoFrame, since: int, until: int) -> Iterator[tuple[VideoFrame, int, int]]:
+    for tick in range(since, until, _LONGEST_FRAME_TICKS):
+        yield frame, tick, min(_LONGEST_FRAME_TICKS, until - tick)
 
 
 def _scale(track: VideoTrack, timed: Iterable[tuple[VideoFrame, int, int]], short_side: int) -> Iterator[VideoFrame]:
@@ -149,9 +162,11 @@ def _scale(track: VideoTrack, timed: Iterable[tuple[VideoFrame, int, int]], shor
     scaler = VideoReformatter()
     with track.source.reading():
         for frame, tick, ticks in timed:
-            picture = _to_yuv(scaler, frame, width, height, "yuv420p")
-            if track.orientation != UPRIGHT or picture is frame:  # selection still reads the decoded frame's pts
-                picture = _upright_copy(picture, track.orientation)
+            size = track.size_within(frame, width, height)
+            picture = _to_yuv(scaler, scalable(frame), *size, "yuv420p")
+            # The decoded frame itself must not be changed, as selection still reads its pts.
+            if track.orientation != UPRIGHT or size != (width, height) or picture is frame:
+                picture = _upright_copy(picture, track.orientation, width, height)
             picture.pts, picture.duration = tick, ticks
             yield picture
 
@@ -173,16 +188,20 @@ def _to_yuv(scaler: VideoReformatter, frame: VideoFrame, width: int, height: int
     )
 
 
-def _upright_copy(frame: VideoFrame, orientation: Orientation) -> VideoFrame:
+def _upright_copy(frame: VideoFrame, orientation: Orientation, width: int, height: int) -> VideoFrame:
+    """The frame in the middle of `width` by `height` pixels, and then turned."""
     import av
 
     planes = [
         np.frombuffer(memoryview(plane), dtype=np.uint8).reshape(plane.height, -1)[:, : plane.width]
         for plane in frame.planes
     ]
-    width, _ = orientation.swap(frame.width, frame.height)
-    packed = np.concatenate([orientation.apply(plane).ravel() for plane in planes]).reshape(-1, width)
-    copy = av.VideoFrame.from_ndarray(packed, format="yuv420p")
+    planes = [
+        centred(plane, width // step, height // step, black)
+        for plane, step, black in zip(planes, (1, 2, 2), _BLACK, strict=True)
+    ]
+    packed = np.concatenate([orientation.apply(plane).ravel() for plane in planes])
+    copy = av.VideoFrame.from_ndarray(packed.reshape(-1, orientation.swap(width, height)[0]), format="yuv420p")
     copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
     copy.color_primaries, copy.color_trc = frame.color_primaries, frame.color_trc
     return copy

@@ -13,7 +13,7 @@ from datamodules.core.limits import require_size
 from datamodules.workers.heartbeat import waiting_for_storage
 
 if TYPE_CHECKING:
-    from av import VideoStream
+    from av import AudioStream, VideoStream
     from av.container import InputContainer
     from av.stream import Stream
 
@@ -23,6 +23,8 @@ _OPEN_OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif,flv,mpegts,mpeg,asf,ogg,wav,flac,mp3,aac",
     "protocol_whitelist": "none",
 }
+_PICTURE_CODECS = ("mjpeg", "png", "bmp", "webp")
+_MATROSKA_DURATION = re.compile(r"(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)")
 _PICTURE_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s", re.DOTALL)
 
 
@@ -124,11 +126,42 @@ def format_of(container: InputContainer) -> str:
     return container.format.name.partition(",")[0]
 
 
-def find_video_stream(container: InputContainer) -> VideoStream | None:
-    """The first video stream that is not cover art."""
+def video_streams(container: InputContainer) -> list[VideoStream]:
+    """Those that are not marked as cover art."""
     from av.stream import Disposition
 
-    return next((each for each in container.streams.video if not each.disposition & Disposition.attached_pic), None)
+    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+
+
+def find_video_stream(container: InputContainer) -> VideoStream | None:
+    """The one that a player shows. A cover can also be an ordinary track, which only its brevity gives away."""
+    streams = video_streams(container)
+    if len(streams) < 2:
+        return next(iter(streams), None)
+    longest = max(_stated_seconds(each) or 0 for each in streams)
+
+    def merit(stream: VideoStream) -> tuple[bool, ...]:
+        is_long = (_stated_seconds(stream) or longest) >= longest / 2
+        is_of_stills = stream.codec_context is None or stream.codec_context.name in _PICTURE_CODECS
+        return stream.frames != 1, is_long, is_default(stream), not is_of_stills
+
+    return max(streams, key=merit)
+
+
+def find_audio_stream(container: InputContainer) -> AudioStream | None:
+    return max(container.streams.audio, key=is_default, default=None)
+
+
+def is_default(stream: Stream) -> bool:
+    from av.stream import Disposition
+
+    return bool(stream.disposition & Disposition.default)
+
+
+def _stated_seconds(stream: Stream) -> float | None:
+    if tag := _MATROSKA_DURATION.fullmatch(stream.metadata.get("DURATION", "")):
+        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
+    return float(stream.duration * stream.time_base) if stream.duration and stream.time_base else None
 
 
 def read_only(container: InputContainer, stream: Stream) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class VideoInfo:
-    """A video as a player shows it: after rotation, with square pixels, and the first frame at time 0."""
+    """A video as a player shows it: upright, with square pixels, from the start of picture or sound to their end."""
 
     duration: float
     fps: float

@@ -51,16 +51,25 @@ def write_mp4(target: Path, frames: Iterator[VideoFrame], fps: float, crf: int, 
         encoder.thread_count = 1
         audio = _AudioWriter(container, sound) if sound else None
 
+        durations: dict[int, int] = {}
+
+        def encode(frame: VideoFrame | None) -> None:
+            for packet in video.encode(frame):
+                # The encoder drops a frame's duration, and nothing else tells how long the last one stays.
+                packet.duration = durations.pop(packet.pts or 0)
+                container.mux(packet)
+
         last_key, interval = -TICKS_PER_SECOND, _KEY_FRAME_TICKS / (2 if fps > _FPS_FOR_MORE_KEY_FRAMES else 1)
         for frame in chain([first], frames):
             tick = frame.pts or 0
             frame.time_base, frame.pict_type = time_base, PictureType.NONE
             if tick - last_key >= interval:
                 frame.pict_type, last_key = PictureType.I, tick
-            container.mux(video.encode(frame))
+            durations[tick] = frame.duration
+            encode(frame)
             if audio:
                 audio.write_until(tick / TICKS_PER_SECOND)
-        container.mux(video.encode(None))
+        encode(None)
         if audio:
             audio.finish()
 

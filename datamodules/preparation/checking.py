@@ -15,6 +15,7 @@ from datamodules.core.progress import with_progress
 from datamodules.core.record import ITEM_FIELDS, Record
 from datamodules.io import storage
 from datamodules.media import PICTURE_EXTENSIONS, SOUND_EXTENSIONS, probe, sound_seconds
+from datamodules.media.audio import require_readable_sound
 from datamodules.media.picture import is_picture
 from datamodules.preparation.tally import Spread, Tally
 from datamodules.shards.external.records import ForeignRecord
@@ -144,7 +145,9 @@ def _check_record(job: _Job) -> _Measured | Problem:
                 for name, extractor in job.streams.items():
                     _check_stream(stored, name, extractor)
         if job.has_media and (SOUND_EXTENSIONS.isdisjoint(stored.members) or not sound_seconds(stored.video_file())):
-            probe(stored.video_file(), decode_all=True, picture=picture)
+            info = probe(stored.video_file(), decode_all=True, picture=picture)
+            if info.has_audio:
+                require_readable_sound(stored.video_file())
     except BadSample as error:
         return Problem(stored.key, str(error))
     return measured

@@ -1,13 +1,14 @@
 """Text and JSON files, plain or gzipped, with their faults reported as a user's mistakes."""
 
 import gzip
+import io
 import json
 import os
 import re
 import reprlib
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,7 +16,7 @@ from typing import Any, TextIO
 from datamodules.core.errors import UserError
 
 _CHUNK_CHARACTERS = 2**20
-_LONGEST_ENTRY = 64_000_000
+LONGEST_ENTRY = 64_000_000
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -28,10 +29,11 @@ def content_suffix(path: Path) -> str:
 def open_text(path: Path) -> Iterator[TextIO]:
     if path.is_dir():
         raise UserError(f"{path} is a folder; name the annotation file itself")
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield file
+        with opener(path, "rb") as stored:
+            # The standard library's one call that honours a byte order mark. Text without one is UTF-8.
+            yield io.TextIOWrapper(stored, json.detect_encoding(stored.peek(4)))
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
@@ -91,6 +93,11 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             yield where, value
 
 
+def opens_with_list(path: Path) -> bool:
+    with open_text(path) as file:
+        return file.read(_CHUNK_CHARACTERS).lstrip().startswith("[")
+
+
 def stream_json(path: Path, kind: type[dict[str, Any]] | type[list[Any]]) -> Iterator[tuple[Any, Any]]:
     """Yield each key or index of a JSON object or list with its value, holding a few entries at a time.
 
@@ -130,8 +137,8 @@ def stream_json(path: Path, kind: type[dict[str, Any]] | type[list[Any]]) -> Ite
             except json.JSONDecodeError as error:
                 # The entry is either cut by the end of what has been read, or wrong.
                 held = len(text) - position
-                if held > _LONGEST_ENTRY or not (more := file.read(max(held, _CHUNK_CHARACTERS))):
-                    limit = f", or an entry is over {_LONGEST_ENTRY:,} characters" if held > _LONGEST_ENTRY else ""
+                if held > LONGEST_ENTRY or not (more := file.read(max(held, _CHUNK_CHARACTERS))):
+                    limit = f", or an entry is over {LONGEST_ENTRY:,} characters" if held > LONGEST_ENTRY else ""
                     raise _invalid_json(f"{path}, line {lines_before + error.lineno}", error, limit) from error
                 lines_before += text.count("\n", 0, position)
                 text, position = text[position:] + more, 0

@@ -1,24 +1,47 @@
-"""Tables with named columns: delimited text, JSON Lines and Parquet."""
+"""Tables with named columns: delimited text, JSON Lines, JSON lists and Parquet."""
 
 import csv
+import logging
 import re
+import reprlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 from datamodules.core.errors import UserError
-from datamodules.formats.common.files import content_suffix, is_comment, open_text, read_json_lines, read_lines
+from datamodules.formats.common.files import (
+    LONGEST_ENTRY,
+    content_suffix,
+    is_comment,
+    open_text,
+    opens_with_list,
+    read_json_lines,
+    read_lines,
+    stream_json,
+)
 from datamodules.formats.common.rows import Row
+
+_log = logging.getLogger(__name__)
+
+csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ENTRY))  # It has no limit for each reader.
 
 _DELIMITERS = ",\t;|"
 _NO_CELL = re.compile(r"(?:sep=)?[,\t;|]*")
 _ONE_CELL = re.compile(r'(?:"[^"]*"|[^,\t;|]*)[,\t;|]*')
 _HEADER_SEARCH_LINES = 100
+_LONGEST_HEADER = 100_000
 _SPREADSHEET_SUFFIXES = {".xlsx", ".xls", ".ods", ".numbers"}
 
 
 class MissingColumns(UserError):
     """The table lacks a column that was asked for, and may be of another layout."""
+
+    def __init__(self, message: str, found: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.found = found
+        """The columns that it seems to have."""
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
@@ -42,9 +65,8 @@ def read_delimited(path: Path, required: Sequence[str], optional: Sequence[str] 
     while not names[-1]:
         names.pop()
     fewest_cells = max(map(names.index, required)) + 1
-    for where, cells in lines:
-        if cells == header:  # Files joined with `cat` repeat it.
-            continue
+    # Files joined with `cat` repeat the header.
+    for where, cells in _noting_widths((line for line in lines if line[1] != header), path, delimiter):
         if len(cells) < fewest_cells or any(cells[len(names) :]):
             raise _misfit(where, cells, delimiter, f"the header's {len(names)} columns")
         yield Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
@@ -63,15 +85,15 @@ def read_headerless(
     if where is None:
         return
     # A tab or semicolon that gives enough cells is the delimiter, whatever commas the text and the numbers hold.
-    cut = ((mark, next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True))) for mark in "\t;|,")
+    cut = ((mark, next(csv.reader([line[:LONGEST_ENTRY]], delimiter=mark, skipinitialspace=True))) for mark in "\t;|,")
     delimiter, first = next((found for found in cut if len(required) <= len(found[1])), (",", None))
     if first is None:
         raise _misfit(where, [line], delimiter, columns)
     width = len(names) if is_ragged else min(len(first), len(names))
     lines_above = int(where.rpartition(" ")[2]) - 1
-    for where, cells in read_cells(path, delimiter, lines_above):
-        if is_comment(cells[0]):  # Files joined with `cat` repeat them.
-            continue
+    # Files joined with `cat` repeat their comments.
+    lines = (line for line in read_cells(path, delimiter, lines_above) if not is_comment(line[1][0]))
+    for where, cells in lines if is_ragged else _noting_widths(lines, path, delimiter):
         if len(cells) < len(required) or any(cells[width:]):
             raise _misfit(where, cells, delimiter, columns)
         yield Row(where, dict(zip(names, cells, strict=False)))
@@ -104,10 +126,38 @@ def read_cells(path: Path, delimiter: str, skip_lines: int = 0) -> Iterator[tupl
                     yield f"{path}, line {number}", cells
                 number = skip_lines + reader.line_num + 1
         except csv.Error as error:
+            too_long = f", or a cell is over {LONGEST_ENTRY:,} characters" * ("field limit" in str(error))
             raise UserError(
-                f"{path}, line {number}: a quoted cell is not closed properly ({error}); "
+                f"{path}, line {number}: a quoted cell is not closed properly{too_long} ({error}); "
                 'end it with " right before the delimiter, and write a quote inside it as ""'
             ) from error
+
+
+def _noting_widths(
+    lines: Iterable[tuple[str, list[str]]], path: Path, delimiter: str
+) -> Iterator[tuple[str, list[str]]]:
+    """Some programs leave off a row's empty last cells. An unquoted delimiter looks the same, and cuts a text."""
+    counts: Counter[int] = Counter()
+    examples: dict[int, str] = {}
+    for where, cells in lines:
+        counts[len(cells)] += 1
+        examples.setdefault(len(cells), where)
+        yield where, cells
+    if len(counts) > 1:
+        widths = "; ".join(
+            f"{counts[width]} with {width} cells, such as {examples[width].rpartition(', ')[2]}"
+            for width in sorted(counts, reverse=True)[:5]
+        )
+        _warn_once(
+            f"the rows of {path} differ in width ({widths}). If a text holds {delimiter!r}, it has been cut there; "
+            "put double quotes around it"
+        )
+
+
+@lru_cache(maxsize=100)
+def _warn_once(message: str) -> None:
+    """A table is read several times over."""
+    _log.warning("%s", message)
 
 
 def _misfit(where: str, cells: list[str], delimiter: str, columns: str) -> UserError:
@@ -131,24 +181,28 @@ def _has_valid_quoting(path: Path, skip_lines: int) -> bool:
 def _find_header(path: Path, required: Sequence[str]) -> tuple[int, str]:
     """By the names that it must hold. csv.Sniffer and CleverCSV go by statistics, and fail on a title above it."""
     with open_text(path) as file:
-        lines = [line[:10_000].strip("\n") for line in islice(file, _HEADER_SEARCH_LINES)]
-    closest, most_matches = "", -1
+        lines = [line[:_LONGEST_HEADER].strip("\n") for line in islice(file, _HEADER_SEARCH_LINES)]
+    closest, columns, best = "", [], (-1, False)
     for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            names = {column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))}
-            matches = len(names.intersection(required))
+        cuts = (next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS)
+        for delimiter, cells in zip(_DELIMITERS, cuts, strict=True):
+            names = list(filter(None, map(column_name, cells)))
+            matches = len(set(names).intersection(required))
             if matches == len(required):
                 return index, delimiter
-            if matches > most_matches and any(names):
-                closest, most_matches = line, matches
+            if names and (likeness := (matches, len(names) > 1)) > best:
+                closest, columns, best = line, names, likeness
     found = f"the closest line is {closest[:120]!r}" if closest else "it is empty"
     raise MissingColumns(
-        f"{path} has no header ({found}); start it with one that names the columns {', '.join(required)}"
+        f"{path} has no header that names the columns {', '.join(required)} ({found}); add or rename them", columns
     )
 
 
 def _read_objects(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-    for where, members in read_json_lines(path):
+    entries = ((f"{path}, entry {index}", value) for index, value in stream_json(path, list))
+    for where, members in entries if opens_with_list(path) else read_json_lines(path):
+        if not isinstance(members, dict):
+            raise UserError(f"{where}: found {reprlib.repr(members)}; make each entry of the list a JSON object")
         yield Row(where, dict(zip(_column_names(members, required, optional, where), members.values(), strict=True)))
 
 
@@ -176,7 +230,7 @@ def _column_names(header: Iterable[str], required: Sequence[str], optional: Sequ
         if names.count(name) > 1:
             raise UserError(f"{where}: the column {name!r} appears {names.count(name)} times; keep one")
         if name in required and name not in names:
-            raise MissingColumns(f"{where}: no {name!r} among the columns {names}; add it or rename one")
+            raise MissingColumns(f"{where}: no {name!r} among the columns {names}; add it or rename one", names)
     return names
 
 

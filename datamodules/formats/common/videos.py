@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from datamodules.core.errors import UserError
@@ -58,6 +59,15 @@ class VideoFolder:
         if folder is None:
             return self._one(stem, self._by_stem.get(stem, []))
         return self._one(stem, self._by_folder_and_stem.get(posixpath.join(folder, stem), []))
+
+    def search(self, stem: str, folder: str, taken: Container[str] = ()) -> str | None:
+        """The one video with this stem, alone or else after a title, in a folder whose path ends with `folder`."""
+        for index in (self._by_stem, self._by_id_after_title):
+            names = [name for name in index.get(stem, []) if name not in taken]
+            inside = [name for name in names if not folder or f"/{posixpath.dirname(name)}".endswith(f"/{folder}")]
+            if inside:
+                return self._one(stem, inside)
+        return None
 
     def names(self) -> list[str]:
         """Every file with a video's extension."""

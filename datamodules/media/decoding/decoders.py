@@ -5,13 +5,16 @@ from typing import BinaryIO
 
 from datamodules.core.errors import BadSample, UserError
 from datamodules.media.decoding.decord_backend import DecordVideo
-from datamodules.media.decoding.pyav_backend import PyAVVideo
+from datamodules.media.decoding.integrity import require_one_clock
+from datamodules.media.decoding.pyav_backend import PyAVVideo, RgbScaler
 from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.picture import Picture, is_picture
+from datamodules.media.source import Source
 from datamodules.media.video import Video, VideoInfo
 
 DECODERS = ("pyav", "decord")
 DEFAULT_DECODER = "pyav"
+_TRIAL_SIDE = 32
 
 
 def open_video(file: BinaryIO, decoder: str = DEFAULT_DECODER) -> Video:
@@ -23,7 +26,7 @@ def open_video(file: BinaryIO, decoder: str = DEFAULT_DECODER) -> Video:
     if decoder not in DECODERS:
         raise UserError(f"unknown decoder {decoder!r}; use one of {', '.join(DECODERS)}")
     try:
-        if decoder == "decord" and not (video := DecordVideo(file)).is_turned:
+        if decoder == "decord" and not ((video := DecordVideo(file)).is_turned or video.is_unusual):
             return video
         return PyAVVideo(file)
     except BadSample:
@@ -41,8 +44,12 @@ def probe(file: BinaryIO, decode_all: bool = False, picture: bool = False) -> Vi
     if picture:
         with Picture(file) as still:
             return still.info
-    with closing(VideoTrack(file)) as track:
-        if decode_all:
-            for _ in track.all_frames():
-                pass
+    require_one_clock(Source(file))
+    with closing(VideoTrack(file)) as track, track.source.reading():
+        scale, known = RgbScaler(), None
+        for frame in track.all_frames() if decode_all else [track.first_frame]:
+            # Training needs RGB, which not all that decodes can be turned into.
+            if (kind := (frame.format.name, frame.colorspace, frame.width, frame.height)) != known:
+                scale(frame, _TRIAL_SIDE, _TRIAL_SIDE)
+                known = kind
         return track.info

@@ -8,10 +8,11 @@ from typing import BinaryIO
 import numpy as np
 
 from datamodules.core.errors import BadSample, UserError
+from datamodules.media.decoding.colour import is_scalable
 from datamodules.media.decoding.orientation import UPRIGHT
 from datamodules.media.decoding.selection import has_timed_packets
 from datamodules.media.decoding.track import VideoTrack
-from datamodules.media.source import Source
+from datamodules.media.source import Source, video_streams
 from datamodules.media.video import Video
 from datamodules.workers.heartbeat import waiting_for_storage
 
@@ -33,6 +34,8 @@ class DecordVideo(Video):
             self._ticks = _frame_ticks(track)
             self.is_turned = track.orientation != UPRIGHT or "rotate" in map(str.lower, track.stream.metadata)
             """decord gets these wrong: it mirrors nothing, turns by exact quarters only, and obeys an obsolete tag."""
+            self.is_unusual = len(video_streams(track.stream.container)) > 1 or not is_scalable(track.first_frame)
+            """It also chooses a track by itself, and ignores the colour matrix."""
         self._track = track
         self.info = track.info
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING
 
 from datamodules.core.errors import BadSample
 from datamodules.core.limits import require_resolution
-from datamodules.media.source import Source, format_of
+from datamodules.media.source import Source, find_video_stream, format_of
+from datamodules.workers.heartbeat import beat
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -17,6 +19,13 @@ _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _GIF_TRAILER = b"\x00;"
 # More than the headers between two packets take.
 _FRAMING_BYTES = 128
+# FFmpeg's parser runs a frame behind, so the mark for a break in MPEG-TS counters lands up to this many frames early.
+_PACKETS_BEFORE_JOIN = 2
+_MOST_HELD = 1000
+_JOIN_SLACK_SECONDS = 0.25
+_TS_BYTES, _M2TS_BYTES = 188, 192
+# In an MPEG stream, FFmpeg's own tools take a longer step for a new clock.
+_LONGEST_STEP_SECONDS = 10
 
 
 def require_intact(frame: VideoFrame) -> None:
@@ -25,24 +34,92 @@ def require_intact(frame: VideoFrame) -> None:
         raise BadSample("corrupt: the decoder had to invent part of a frame")
 
 
-def require_whole(packet: Packet) -> None:
-    if packet.is_corrupt:
+def whole_packets(
+    source: Source, container: InputContainer, stream: VideoStream, frame_ticks: int
+) -> Iterator[tuple[Packet, bool]]:
+    """Every stream's packets from the current position, each with whether it is known to lack none of its data."""
+    packets = (packet for packet in container.demux() if packet.size)
+    may_be_joined = format_of(container) == "mpegts"
+    for packet in packets:
+        if not (may_be_joined and packet.is_corrupt and packet.stream is stream):
+            yield packet, not packet.is_corrupt
+            continue
+        # Packet counters also restart where whole segments were joined. A key frame then follows, on time.
+        held, own = [packet], [packet]
+        for later in islice(packets, _MOST_HELD):
+            held.append(later)
+            if later.stream is stream:
+                own.append(later)
+                if len(own) > _PACKETS_BEFORE_JOIN:
+                    break
+        is_join = _keep_time(own, frame_ticks) and any(
+            other.is_keyframe and _counter_breaks_between(source, one, other) for one, other in pairwise(own)
+        )
+        yield from ((each, is_join or not each.is_corrupt) for each in held)
+
+
+def _counter_breaks_between(source: Source, one: Packet, other: Packet) -> bool:
+    """Whether the break is just where `other` starts. Inside a frame, it means that bytes are lost."""
+    if one.pos is None or other.pos is None or other.pos <= one.pos:
+        return False
+    size = _TS_BYTES if source.bytes_at(one.pos, 1) == b"G" and (other.pos - one.pos) % _TS_BYTES == 0 else _M2TS_BYTES
+    data = source.bytes_at(one.pos + size - _TS_BYTES, other.pos - one.pos + 4)
+    # A header has 13 bits for its stream, and ends with a bit for "has a payload" and 4 for the counter.
+    headers = [int.from_bytes(data[at : at + 4]) for at in range(0, len(data), size)]
+    counters = [header & 0xF for header in headers if header & 0x1FFF10 == headers[-1] & 0x1FFF10]
+    return len(counters) > 1 and (counters[-1] - counters[-2]) % 16 != 1
+
+
+def _keep_time(packets: Iterable[Packet], frame_ticks: int) -> bool:
+    return all(
+        one.dts is not None
+        and other.dts is not None
+        and abs(other.dts - one.dts - frame_ticks) * (one.time_base or 0) <= _JOIN_SLACK_SECONDS
+        for one, other in pairwise(packets)
+    )
+
+
+def require_whole(is_whole: bool) -> None:
+    if not is_whole:
         raise BadSample("truncated or corrupt: a frame's data is incomplete")
 
 
-def unbroken_packets(container: InputContainer, stream: VideoStream, frame_ticks: int) -> Iterator[Packet]:
+def require_one_clock(source: Source) -> None:
+    """Refuse joined recordings, in which a time does not name one frame. This reads a file that could be such."""
+    with source.open_container(headers_suffice=True) as container, source.reading():
+        name, stream = format_of(container), find_video_stream(container)
+        if stream is None or not stream.time_base or name not in ("mpegts", "mpeg", "matroska", "flv"):
+            return
+        first = latest = None
+        for packet in container.demux(stream):
+            beat()
+            if packet.pts is None:
+                continue
+            time = float(packet.pts * stream.time_base)
+            if first is None or latest is None:
+                first = latest = time
+            restarts = packet.is_keyframe and time < latest - _JOIN_SLACK_SECONDS
+            if restarts or (name.startswith("mpeg") and time > latest + _LONGEST_STEP_SECONDS):
+                raise BadSample(
+                    f"its clock {'restarts' if restarts else 'leaps ahead'} after {latest - first:.1f} s, as where "
+                    "recordings are joined; store the parts as videos of their own, or re-encode it with ffmpeg"
+                )
+            latest = max(latest, time)
+
+
+def unbroken_packets(
+    source: Source, container: InputContainer, stream: VideoStream, frame_ticks: int
+) -> Iterator[Packet]:
     """The stream's packets from the current position, as long as none is damaged or has been stepped over."""
     name = format_of(container)
     read_to, latest, skipped_bytes = None, None, False
-    for packet in container.demux():
-        if not packet.size:
-            continue
+    for packet, is_whole in whole_packets(source, container, stream, frame_ticks):
         if name == "matroska" and packet.pos is not None:
             skipped_bytes |= read_to is not None and packet.pos > read_to + _FRAMING_BYTES
             read_to = max(read_to or 0, packet.pos) + packet.size  # laced packets share one position
         if packet.stream is not stream:
             continue
-        require_whole(packet)
+        require_whole(is_whole)
         # Either alone is normal: padding, or a pause in a variable frame rate.
         skipped_time = latest is not None and packet.pts is not None and packet.pts > latest + 2 * frame_ticks
         if (skipped_bytes and skipped_time) or (name == "avi" and _lies_past_its_index_entry(packet, stream)):

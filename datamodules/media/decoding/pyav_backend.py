@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
+from datamodules.media.decoding.colour import scalable
 from datamodules.media.decoding.selection import frames_on_screen
 from datamodules.media.decoding.track import VideoTrack
 from datamodules.media.video import Video
@@ -24,10 +25,21 @@ class RgbScaler:
         self._resizer, self._converter = VideoReformatter(), VideoReformatter()
 
     def __call__(self, frame: VideoFrame, width: int, height: int) -> np.ndarray:
+        frame = scalable(frame)
         # Two steps are faster than one, as FFmpeg's vectorised colour conversion cannot resize. It needs even sides.
         if frame.format.name == "yuv420p" and width % 2 == height % 2 == 0:
             frame = self._resizer.reformat(frame, width, height, "yuv422p", interpolation="AREA", threads=1)
         return self._converter.reformat(frame, width, height, "rgb24", interpolation="AREA", threads=1).to_ndarray()
+
+
+def centred(picture: np.ndarray, width: int, height: int, black: int = 0) -> np.ndarray:
+    """A `(height, width, ...)` array with the picture in its middle."""
+    if picture.shape[:2] == (height, width):
+        return picture
+    whole = np.full((height, width, *picture.shape[2:]), black, dtype=picture.dtype)
+    top, left = (height - picture.shape[0]) // 2, (width - picture.shape[1]) // 2
+    whole[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+    return whole
 
 
 class PyAVVideo(Video):
@@ -47,7 +59,8 @@ class PyAVVideo(Video):
         with track.source.reading():
             for frame in frames_on_screen(track, times):
                 if frame is not previous:
-                    previous, picture = frame, track.orientation.apply(self._scale(frame, *stored_size))
+                    scaled = self._scale(frame, *track.size_within(frame, *stored_size))
+                    previous, picture = frame, track.orientation.apply(centred(scaled, *stored_size))
                 yield picture
         self._interrupted = False
 

@@ -92,6 +92,6 @@ def test_streamed_json_equals_loaded_json_wherever_it_is_cut(tmp_path_factory, m
 )
 def test_a_fault_in_streamed_json_is_named(text, message, write, monkeypatch):
     monkeypatch.setattr(files, "_CHUNK_CHARACTERS", 8)
-    monkeypatch.setattr(files, "_LONGEST_ENTRY", 100)
+    monkeypatch.setattr(files, "LONGEST_ENTRY", 100)
     with pytest.raises(UserError, match=message):
         list(files.stream_json(write("a.json", text), list))

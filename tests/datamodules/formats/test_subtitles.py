@@ -115,3 +115,21 @@ def test_languages_are_never_mixed_silently(write, videos, caplog):
 def test_an_empty_subtitle_file_is_named(write, caplog):
     assert captions_of(write("a.srt")) == ()
     assert "a.srt holds no cues" in caplog.text
+
+
+def test_joined_segments_are_put_on_one_clock_and_a_cue_cut_at_the_border_is_whole(write):
+    def segment(ticks, *cues):
+        header = f"\ufeffWEBVTT\nX-TIMESTAMP-MAP=MPEGTS:{ticks},LOCAL:00:00:00.000\n"
+        return header + "".join(f"\n00:0{start}.000 --> 00:0{end}.000\n{text}\n" for text, start, end in cues)
+
+    text = segment(900000, ("a", 0, 1), ("b", 1, 2)) + segment(1080000, ("b", 0, 1), ("b", 1, 2)) + segment(1260000)
+    assert captions_of(write("a.vtt", text))[0] == Caption("a", 0, 1)
+    assert captions_of(write("a.vtt", text))[1:] == (Caption("b", 1, 3), Caption("b", 3, 4))
+
+
+@pytest.mark.parametrize("mark", ["<u>{}</u>", '<font color="#00ff00">{}</font>', "<c.now>{}</c>"])
+def test_a_highlighted_sentence_counts_once_each_time_that_it_is_said(mark, write):
+    texts = [mark.format("stir") + " it", "stir it", "stir " + mark.format("it")] * 2 + [mark.format("no")] * 2
+    path = write("a.srt", "".join(f"00:0{n}.000 --> 00:0{n + 1}.000\n{text}\n\n" for n, text in enumerate(texts)))
+    said = [("stir it", 0, 3), ("stir it", 3, 6), ("no", 6, 7), ("no", 7, 8)]
+    assert captions_of(path) == tuple(Caption(*each) for each in said)

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 
 import pytest
@@ -31,6 +32,8 @@ AS_SAVED = {
     "joined.csv": CLEAN.replace("b/c", "video,caption,start,end\nb/c"),
     "clock.csv": CLEAN.replace("62.5,70", '"00:01:02,500",1:10'),
     "blanks.csv": CLEAN.replace("café,,", " café ,NA,NA").replace("then wait", "then\xa0wait"),
+    "list.json": json.dumps(ROWS, indent=1),
+    "long cell.tsv": SEMICOLONS.replace(";", "\t").replace("end\n", "end\tx\n").replace("70", "70\t" + "x" * 2**18),
     "rows.jsonl": "\n\n".join(map(json.dumps, ROWS)),
 }
 
@@ -204,3 +207,86 @@ def test_a_doubtful_mapping_is_refused_with_its_cause(text, columns, message, wr
 def test_only_a_table_takes_columns(write, records):
     with pytest.raises(UserError, match="leave out --columns"):
         records("webvid", write("t.csv"), columns={"caption": "name"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("name", ["tabs.tsv", "list.json", "clean.csv.gz"])
+def test_a_byte_order_mark_is_honoured(encoding, name, tmp_path, videos):
+    content = ("\ufeff" + AS_SAVED[name.removesuffix(".gz")]).encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    assert [source.record for source in read_annotations("table", tmp_path / name, videos)] == RECORDS
+
+
+TIMED = (Caption("x", 1, 2), Caption("it's", 3, 4.5))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "captions"),
+    [
+        ("caption\na|['x', \"it's\"]", {}, (Caption("x"), Caption("it's"))),
+        ("caption\na|['x' 'y']", {}, (Caption("x"), Caption("y"))),
+        ('caption\na|["\\ud83c\\udf72"]', {}, (Caption("\N{POT OF FOOD}"),)),
+        ("caption\na|[Music]\na|[1984]\na|[exit()]", {}, tuple(map(Caption, ["[Music]", "[1984]", "[exit()]"]))),
+        ("caption|start|end\na|['x', \"it's\"]|[1, 3]|[2, 4.5]", {}, TIMED),
+        ("caption|timestamps\na|['x', \"it's\"]|[(1, 2), (3, 4.5)]\na|[]|[]", {}, TIMED),
+        ("caption|when\na|x|[1, 2]\na|it's|0:03-0:04.5\na|y|", {"span": "when"}, (Caption("y"), *TIMED)),
+        ("caption|start|for\na|x|1|1\na|it's|3|1,5\na|y||9", {"duration": "for"}, (Caption("y"), *TIMED)),
+        ("caption|duration|timestamp|restart|gender\na|x|9|1700000000|1|f", {}, (Caption("x"),)),
+    ],
+)
+def test_lists_and_times_in_cells(rows, columns, captions, write, records):
+    assert records("table", write("t.csv", f"video|{rows}"), columns=columns)["a"].captions == captions
+
+
+@pytest.mark.parametrize(
+    ("names", "values", "message"),
+    [
+        ("StartTime|EndTime", "1|2", "start=starttime end=endtime"),
+        ("from|to", "1|2", "start=from end=to"),
+        ("onset|offset", "1|2", "start=onset end=offset"),
+        ("startFrame|endFrame", "1|2", "start_frame=startframe end_frame=endframe"),
+        ("offset|clipLength", "1|2", "start=offset duration=cliplength"),
+        ("Start (s)|End (s)", "1|2", r"'start=start_\(s\)'"),
+        ("segment", "[1, 2]", "span=segment"),
+        ("start_sec", "1", "start=start_sec end=COLUMN"),
+        ("start|duration", "1|2", "duration=COLUMN"),
+        ("timestamp", "[[1, 2]]", "line 2: the caption lists 2 items and the span 1"),
+    ],
+)
+def test_times_are_never_ignored_in_silence(names, values, message, read):
+    with pytest.raises(UserError, match=message):
+        read(f"video|caption|{names}\na|['x', 'y']|{values}\n")
+
+
+def test_times_that_only_a_later_object_has_are_noticed(read):
+    with pytest.raises(UserError, match="start=from end=to"):
+        read(json.dumps([{"video": "a", "caption": "x"}, {"video": "a", "caption": "x", "from": 1, "to": 2}]), "t.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "advice"),
+    [
+        ("My clips\nPath;Sentence\na;x", "t.csv", "video=path caption=sentence"),
+        ('[{"video": "a", "cap": "x"}]', "t.json", "--columns caption=cap"),
+        ("p,q\na,x", "t.csv", "video=COLUMN caption=COLUMN"),
+    ],
+)
+def test_other_column_names_are_answered_with_the_flag(text, name, advice, read):
+    with pytest.raises(UserError, match=advice):
+        read(text, name)
+
+
+def test_rows_of_different_widths_are_named(read, caplog):
+    read("video,caption,notes\na,x,\nb,y,z\n")
+    assert not caplog.text
+    read("video,caption,notes\na,x,\nb,stir, then wait,\n", "cut.csv")
+    assert "1 with 4 cells, such as line 3" in caplog.text
+
+
+def test_a_video_is_found_by_id_but_never_stands_in_for_another(read, write, videos):
+    for name in ["x/y/a.webm", "x/Soup-Qx7mTz0aB1c.mkv", "x/b.mp4", "x/c.mp4", "x/d/e.mp4", "x/f.mp4"]:
+        write(f"videos/{name}")
+    rows = "".join(f"{name},x,train\n" for name in ["a.mp4", "Qx7mTz0aB1c", "b", "x/b", "z/c", "d/e", "f"])
+    sources = read(f"video,caption,split\n{rows}x/f.mp4,x,test", split="train")
+    found = {one.record.video_id: one.path.relative_to(videos).as_posix() for one in sources if one.path.exists()}
+    assert found == {"a": "x/y/a.webm", "Qx7mTz0aB1c": "x/Soup-Qx7mTz0aB1c.mkv", "x/b": "x/b.mp4", "d/e": "x/d/e.mp4"}

@@ -26,10 +26,11 @@ RATE = 16000
 )
 def test_sound_is_on_the_videos_timeline_at_its_own_level(kind):
     file = io.BytesIO(encode(numbered_frames(50), **kind))
-    for start in (-0.5, 0, 0.9):
-        samples = read_audio(file, start, 1.5, RATE)
-        assert (samples.dtype, samples.shape) == (np.float32, (round((1.5 - start) * RATE),))
-        assert start + onset_seconds(samples, RATE) == pytest.approx(TONE_SECONDS, abs=0.003)
+    tone = TONE_SECONDS + kind.get("pts", [0])[0] / FPS  # The sound starts at 0, even if the picture is late.
+    for start in (-0.5, 0, tone - 0.1):
+        samples = read_audio(file, start, tone + 0.5, RATE)
+        assert (samples.dtype, samples.shape) == (np.float32, (round((tone + 0.5 - start) * RATE),))
+        assert start + onset_seconds(samples, RATE) == pytest.approx(tone, abs=0.003)
         assert samples[-4000:].std() == pytest.approx(0.5 / np.sqrt(2), rel=0.05)
 
 
@@ -49,12 +50,12 @@ def test_a_flash_and_a_beep_line_up_within_a_frame_before_and_after_preparing(tm
     frames[pts - pts[0] >= TONE_SECONDS * FPS] = 255
     (tmp_path / "source").write_bytes(encode(frames, options=B_FRAMES, **kind))
     transcode(tmp_path / "source", tmp_path / "prepared", Encoding())
-    times = np.arange(150) / 100
+    times = np.arange(200) / 100
     for name in ("source", "prepared"):
         with (tmp_path / name).open("rb") as file, open_video(file, decoder) as video:
             flash = times[np.argmax(video.frames_at(times, 32).mean((1, 2, 3)) > 127)]
-            beep = onset_seconds(read_audio(file, 0, 1.5, RATE), RATE)
-        assert abs(flash - beep) < 1 / FPS and beep == pytest.approx(TONE_SECONDS, abs=0.01)
+            beep = onset_seconds(read_audio(file, 0, 2, RATE), RATE)
+        assert abs(flash - beep) < 1 / FPS and beep == pytest.approx(TONE_SECONDS + pts[0] / FPS, abs=0.01)
 
 
 def test_times_past_the_end_are_silent():

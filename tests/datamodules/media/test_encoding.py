@@ -29,9 +29,11 @@ def frames_of(content, times, size=32):
 @pytest.mark.parametrize("kind", [{}, {"container": "avi"}, {"pts": range(20, 120)}])
 def test_transcoding_keeps_picture_and_sound_at_their_times(convert, kind):
     info, result = convert(encode(numbered_frames(100), sound="pcm_s16le", **kind), short_side=48)
-    assert info == VideoInfo(4.0, 10.0, 48, 48, has_audio=True)
-    assert numbers_in(frames_of(result, np.arange(40) / 10)) == [number * FPS // 10 for number in range(40)]
-    assert onset_seconds(read_audio(io.BytesIO(result), 0, 2, 16000), 16000) == pytest.approx(TONE_SECONDS, abs=0.003)
+    late = kind.get("pts", [0])[0] / FPS  # The first frame stays up while only the sound has started.
+    assert info == VideoInfo(4.0 + late, pytest.approx(40 / (4 + late)), 48, 48, has_audio=True)
+    assert numbers_in(frames_of(result, late + np.arange(40) / 10)) == [number * FPS // 10 for number in range(40)]
+    onset = onset_seconds(read_audio(io.BytesIO(result), 0, 2, 16000), 16000)
+    assert onset == pytest.approx(late + TONE_SECONDS, abs=0.003)
 
 
 def test_result_is_laid_out_for_fast_reads_and_is_reproducible(convert):

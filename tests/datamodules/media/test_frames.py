@@ -81,7 +81,7 @@ def test_seeking_and_skipping_change_no_pixel(kind):
             np.testing.assert_array_equal(video.frames_at([time], 64)[0], expected)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if "uneven" not in kind])
+@pytest.mark.parametrize("kind", KINDS)
 def test_duration_runs_from_the_first_frame_to_the_end_of_the_last(kind):
     pts = [tick for tick in KINDS[kind].get("pts", range(COUNT)) if tick >= 0]
     assert probe(io.BytesIO(clip(kind)), decode_all=True).duration == pytest.approx((pts[-1] + 1 - pts[0]) / FPS)
