@@ -70,7 +70,9 @@ class Watchdog:
     def watching(self, take_signals: bool = True) -> Iterator[None]:
         """Without `take_signals`, those that the caller holds back stay pending."""
         done = threading.Event()
-        ticking = threading.Thread(target=self._tick, args=(threading.get_ident(), done), name="watchdog", daemon=True)
+        # Copied here: a program that is started while another thread sets a variable can fail with "Bad address".
+        arguments = threading.get_ident(), done, dict(os.environ)
+        ticking = threading.Thread(target=self._tick, args=arguments, name="watchdog", daemon=True)
         self.allow_long_work()
         with ExitStack() as stack:
             if take_signals:
@@ -86,10 +88,10 @@ class Watchdog:
     def _note_signal(self) -> None:
         self.signalled = True
 
-    def _tick(self, watched: int, done: threading.Event) -> None:
+    def _tick(self, watched: int, done: threading.Event, environment: dict[str, str]) -> None:
         # Blocked here, a signal shows as pending even if the main thread is in a read that nothing interrupts.
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers := stop_signals())
-        with _sentinel() as show_life:
+        with _sentinel(environment) as show_life:
             last, used = time.monotonic(), _others_cpu_seconds()
             while not done.wait(_TICK_SECONDS):
                 show_life(self._limit if self._is_pacing else max(self._limit, _NATIVE_CALL_SECONDS))
@@ -144,9 +146,11 @@ def _in_a_thread(function: Callable[[], object], wait: float) -> None:
 
 
 @contextmanager
-def _sentinel() -> Iterator[Callable[[float], None]]:
+def _sentinel(environment: dict[str, str]) -> Iterator[Callable[[float], None]]:
     command = [sys.executable, "-I", "-S", sentinel.__file__, str(os.getpid())]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, env=environment
+    ) as process:
         pipe = process.stdin
         assert pipe is not None
         os.set_blocking(pipe.fileno(), False)
