@@ -14,7 +14,7 @@ from datamodules.workers.heartbeat import waiting_for_storage
 
 if TYPE_CHECKING:
     from av import AudioStream, VideoStream
-    from av.container import InputContainer
+    from av.container import Container, InputContainer
     from av.stream import Stream
 
 MICROSECONDS = 1_000_000  # in a second: the unit of a container's times
@@ -126,7 +126,7 @@ def format_of(container: InputContainer) -> str:
     return container.format.name.partition(",")[0]
 
 
-def video_streams(container: InputContainer) -> list[VideoStream]:
+def video_streams(container: Container) -> list[VideoStream]:
     """Those that are not marked as cover art."""
     from av.stream import Disposition
 

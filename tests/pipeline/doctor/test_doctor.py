@@ -226,16 +226,16 @@ def test_a_folder_that_cannot_be_written_fails_the_save(doctor, only, tmp_path):
 
 
 def test_a_resume_that_loses_the_moments_fails_and_is_cleared_away(doctor, only, tmp_path, monkeypatch):
-    begin_step = optimizer.Adam.begin_step
+    step = optimizer.Adam.step
 
-    def forgetting(self, step, rate):
-        if step - vars(self).get("last_step", 0) > 1:  # Only a resumed job jumps.
+    def forgetting(self, *arguments, **options):
+        if vars(self).setdefault("is_new", True):  # Only a resumed job has moments at its first step.
             self.state.clear()
-        self.last_step = step
-        begin_step(self, step, rate)
+        self.is_new = False
+        return step(self, *arguments, **options)
 
     only(SAVE)
-    monkeypatch.setattr(optimizer.Adam, "begin_step", forgetting)
+    monkeypatch.setattr(optimizer.Adam, "step", forgetting)
     assert "the loss of step 4 is" in doctor("--checkpoint.folder", ".")[SAVE]["detail"]
     assert not list(Path().iterdir())
 
