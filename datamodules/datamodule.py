@@ -257,9 +257,12 @@ class _MicroBatches:
                 return _Sampled(stored.key, outcome, [Skip(position, *skip) for skip in bad.items()])
             bad[stored.key] = outcome.reason
         key, reason = next(iter(bad.items()))
+        has_captions = any(entry.captions for _, entry in self.shards.shards)
         raise UserError(
             f"found no usable record in {MAX_SUBSTITUTIONS} tries; the first, {key}: {reason}. "
             f"Run `vidlang check {self.shards.location}`"
+            + f", or caption narrated videos with `vidlang transcribe {self.shards.location} --out DIR`"
+            * (not has_captions)
         )
 
 

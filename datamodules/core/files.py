@@ -30,6 +30,11 @@ def publish(path: Path, content: str) -> None:
         file.write(content.encode())
 
 
+def json_text(value: object, indent: int | None = None) -> str:
+    """JSON for people to read, in which any script stands as it is. Half of a surrogate pair stays an escape."""
+    return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace").decode()
+
+
 def make_writable_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from datamodules.core.errors import UserError
 from datamodules.core.record import Source
 from datamodules.formats import folders, howto100m, subtitles, table, videofolder, whisper
+from datamodules.formats import videos as unannotated
 from datamodules.formats.actions import ava, charades, coin, crosstask, hmdb51, kinetics, salads, ucf101
 from datamodules.formats.captions import (
     activitynet_captions,
@@ -21,7 +22,7 @@ from datamodules.formats.captions import (
 )
 from datamodules.formats.questions import how2, msrvtt_qa, tgif_qa, tv, violin
 from datamodules.formats.sound import audioset, cmu_mosi, esc50
-from datamodules.formats.web import hdvila, internvid, openvid, panda70m, vatex
+from datamodules.formats.web import alivol, hdvila, internvid, openvid, panda70m, vatex
 
 __all__ = ["FORMATS", "TAR_FORMAT", "Reader", "read_annotations"]
 
@@ -31,6 +32,7 @@ Reader = Callable[[Path, Path, str | None], Iterator[Source]]
 FORMATS: dict[str, Reader] = {
     "50salads": salads.read,
     "activitynet_captions": activitynet_captions.read,
+    "alivol": alivol.read,
     "audioset": audioset.read,
     "ava": ava.read,
     "charades": charades.read,
@@ -68,6 +70,7 @@ FORMATS: dict[str, Reader] = {
     "vatex": vatex.read_english,
     "vatex_zh": vatex.read_chinese,
     "videofolder": videofolder.read,
+    "videos": unannotated.read,
     "violin": violin.read,
     "visual_genome": pictures.read_visual_genome,
     "webvid": webvid.read,
@@ -78,7 +81,7 @@ FORMATS: dict[str, Reader] = {
 TAR_FORMAT = "webdataset"
 """`prepare` takes this too. It has no reader here, as its captions lie in tars."""
 
-_STORED_BESIDE_VIDEOS = {"folders", "subtitles", "videofolder", "whisper"}
+_STORED_BESIDE_VIDEOS = {"folders", "subtitles", "videofolder", "videos", "whisper"}
 _WITH_COLUMNS = {"table": table.read, "videofolder": videofolder.read}
 
 

@@ -36,16 +36,28 @@ class _Track(NamedTuple):
 
 def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]:
     refuse_split(split, annotations)
+    folder = VideoFolder(videos)
+    chosen = choose_tracks(annotations, folder)
+    all_videos = map(strip_video_suffix, folder.names()) if annotations.is_dir() else ()
+    for video_id in sorted({*chosen, *all_videos}):
+        found = folder.match(posixpath.basename(video_id), posixpath.dirname(video_id))
+        draft = Draft()
+        if video_id in chosen:
+            read_cues(chosen[video_id], draft.caption)
+        yield draft.to_source(video_id, videos / (found or f"{video_id}.mp4"))
+
+
+def choose_tracks(annotations: Path, folder: VideoFolder) -> dict[str, Path]:
+    """One subtitle file for each video that has any, by the video's path without its extension."""
     if annotations.is_dir():
         root, names = annotations, sorted(list_files(annotations))
     else:
         root, names = annotations.parent, [annotations.name]
     names = [name for name in names if name.lower().endswith(_SUFFIXES)]
-    is_beside = annotations.resolve() == videos.resolve()
+    is_beside = annotations.resolve() == folder.root.resolve()
     if not names and not is_beside:
         raise UserError(f"found no .vtt or .srt subtitles at {annotations}; name such a file, or a folder of them")
 
-    folder = VideoFolder(videos)
     tracks: defaultdict[str, list[_Track]] = defaultdict(list)
     for name in names:
         video_id, tag = _pair(root, name, folder, is_beside)
@@ -57,14 +69,7 @@ def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]
         _log.warning(
             "the subtitles are in several languages (%s); remove the files of any that you do not want", counts
         )
-
-    all_videos = map(strip_video_suffix, folder.names()) if annotations.is_dir() else ()
-    for video_id in sorted({*chosen, *all_videos}):
-        found = folder.match(posixpath.basename(video_id), posixpath.dirname(video_id))
-        draft = Draft()
-        if video_id in chosen:
-            read_cues(chosen[video_id].path, draft.caption)
-        yield draft.to_source(video_id, videos / (found or f"{video_id}.mp4"))
+    return {video_id: track.path for video_id, track in chosen.items()}
 
 
 def _pair(root: Path, name: str, folder: VideoFolder, is_beside: bool) -> tuple[str, str]:

@@ -16,6 +16,7 @@ from datamodules.core.errors import BadSample, StorageError, UserError
 from datamodules.core.files import require_writable
 from datamodules.core.record import Source
 from datamodules.formats import TAR_FORMAT, read_annotations
+from datamodules.formats.videos import with_own_subtitles
 from datamodules.io.absence import is_away, source_away
 from datamodules.media import Encoding
 from datamodules.preparation.exclusion import Exclusion
@@ -87,9 +88,8 @@ def prepare(
             _require_unchanged(files, plan.last_found)
 
         def make(names: list[str]) -> Generator[Made | Problem, None, None]:
-            with closing(
-                ordered_map(partial(_convert, files), plan.sources(names), workers, decode_deadline)
-            ) as results:
+            convert = partial(_convert, files, format == "videos" and not features)
+            with closing(ordered_map(convert, plan.sources(names), workers, decode_deadline)) as results:
                 for result in results:
                     if isinstance(result, Lost):
                         _require_unchanged(files, result.item)
@@ -188,9 +188,10 @@ def _mark(source: Source) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def _convert(files: MediaFiles | FeatureFiles, planned: _Planned) -> Made | Problem:
+def _convert(files: MediaFiles | FeatureFiles, reads_subtitles: bool, planned: _Planned) -> Made | Problem:
     source = planned.source
     try:
+        source = with_own_subtitles(source) if reads_subtitles else source
         is_there = source.record.is_annotated or files.size_of(source) is not None  # Else `load` says what is missing.
         return made_from(source.record, source.dropped, partial(files.load, source), is_there)
     except BadSample as error:

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import UserError
-from datamodules.core.files import make_writable_folder, publish
+from datamodules.core.files import json_text, make_writable_folder, publish
 from datamodules.core.progress import with_progress
 from datamodules.core.record import Record
 from datamodules.io.absence import source_away
@@ -121,7 +121,8 @@ class ShardJob:
             raise UserError(f"{self.out} already holds shards; choose another --out, or delete that folder first")
         self._clear()
         problems = self.out / LEFT_OUT_NAME
-        return _report(manifest.shards, map(json.loads, problems.read_text().splitlines() if problems.exists() else []))
+        lines = problems.read_bytes().splitlines() if problems.exists() else []
+        return _report(manifest.shards, map(json.loads, lines))
 
     @property
     def _is_whole(self) -> bool:
@@ -240,7 +241,7 @@ class ShardJob:
 
     def _conclude(self, staging: Path) -> None:
         shards, problems, facts = self._receipts(self.counts)
-        publish(staging / LEFT_OUT_NAME, "".join(json.dumps(problem) + "\n" for problem in problems))
+        publish(staging / LEFT_OUT_NAME, "".join(json_text(problem) + "\n" for problem in problems))
         self._move_out(staging, LEFT_OUT_NAME)
         if not any(shard.records for shard in shards):
             # Nothing is worth keeping, and the corrected command must not be refused for differing.
