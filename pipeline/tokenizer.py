@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,6 +21,13 @@ _REMEMBERED_WORDS = 2**15
 _LONGEST_MEAN_WORD = 16
 """Longer ones, as in writing without spaces, seldom come again."""
 _ID_BYTES = 8
+_LONGEST_WORD = 400
+"""Thai and its like have spaces only between sentences."""
+_UNSPACED = "\u3001-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0002ffff"
+"""Chinese and Japanese, with their punctuation."""
+_SPACE_BY_UNSPACED = re.compile(f"(?<=[{_UNSPACED}]) | (?=[{_UNSPACED}])")
+_MARK_AFTER_UNSPACED = re.compile(f"(?<=[{_UNSPACED}])[,!?;:]")
+_TO_FULL_WIDTH = 0xFF01 - ord("!")
 
 
 class _Words(dict[str, bytes]):
@@ -65,14 +74,16 @@ class TextTokenizer:
 
         The library's own trainer breaks ties differently from run to run, so a run could not be repeated with it.
         """
-        normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+        # Stripping accents would also strip the vowels of Hindi and the voicing marks of Japanese.
+        normalizer, splitter = normalizers.BertNormalizer(strip_accents=False), pre_tokenizers.BertPreTokenizer()
         counts = Counter(
             word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
         )
         words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
-        characters = sorted({character for word in words for character in word})
+        characters = sorted({character for word in counts for character in word})
         pieces = dict.fromkeys([*_SPECIAL_TOKENS, *words, *characters, *(f"##{c}" for c in characters)])
-        tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+        vocabulary = {piece: number for number, piece in enumerate(pieces)}
+        tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]", max_input_chars_per_word=_LONGEST_WORD))
         tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, splitter, decoders.WordPiece()
         tokenizer.add_special_tokens(_SPECIAL_TOKENS)
         return cls(tokenizer.to_str())
@@ -87,7 +98,20 @@ class TextTokenizer:
         return len(self._ids(text)) // _ID_BYTES
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(list(ids))
+        """By the tokeniser's own decoder, with what its normaliser did to Chinese, Japanese and Korean undone."""
+        text, normalizer = self._tokenizer.decode(list(ids)), self._tokenizer.normalizer
+        if text.isascii() or normalizer is None:
+            return text
+        if " " in normalizer.normalize_str("\u4e00\u4e00").strip():
+            text = _SPACE_BY_UNSPACED.sub("", text)
+        if normalizer.normalize_str("\N{FULLWIDTH COMMA}").strip() == ",":
+            text = _MARK_AFTER_UNSPACED.sub(lambda mark: chr(ord(mark[0]) + _TO_FULL_WIDTH), text)
+        return unicodedata.normalize("NFC", text)
+
+    def unknown_share(self, texts: Iterable[str]) -> float:
+        """Of these texts' tokens, how many the vocabulary cannot spell."""
+        ids = np.frombuffer(b"".join(map(self._ids, texts)), np.int64)
+        return float(np.isin(ids, list(self.special_ids)).sum()) / max(1, len(ids))
 
     def piece(self, token: int) -> str:
         """A token as the vocabulary spells it. A model's table may have rows past the vocabulary's end."""

@@ -1,7 +1,8 @@
 """The `added` section of a recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from datamodules.core.errors import UserError
 from pipeline.config.sections import require_at_least, require_shares
 
 
@@ -12,7 +13,10 @@ class AddedConfig:
     sentence_shuffle_rate: float = 0.15
     frame_shuffle_rate: float = 0.15
     min_clip_seconds: float = 5.0
+    category_kinds: list[str] = field(default_factory=lambda: ["category"])
 
     def __post_init__(self) -> None:
         require_shares(self, "added.")
         require_at_least(self, "added.", min_clip_seconds=0)
+        if not self.category_kinds:
+            raise UserError("added.category_kinds is empty; name a kind of label, as in [category]")

@@ -21,5 +21,6 @@ OBJECTIVES = {
     "dual_vsa": "a momentum key network and its queues",
     "rotation": "the backbone curriculum of CBT",
     "som": "a first state from an encoder that sees text and video together",
+    "category": "a state for a whole clip",
     "fom": "a state for each frame",
 }

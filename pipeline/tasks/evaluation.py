@@ -1,6 +1,5 @@
 """Scoring a model on a task, with the protocol and the baseline that make the scores mean something."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import UserError
-from datamodules.core.files import make_writable_folder, publish
+from datamodules.core.files import json_text, make_writable_folder, publish
 from datamodules.core.progress import with_progress
 from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet
@@ -156,10 +155,8 @@ def _shown(items: Iterable[Any]) -> Iterable[Any]:
 
 
 def _save(result: Result, folder: Path, wandb: WandbConfig) -> None:
-    publish(
-        folder / PREDICTIONS_NAME, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in result.predictions)
-    )
-    publish(folder / RESULT_NAME, json.dumps(result.to_dict(), indent=1))
+    publish(folder / PREDICTIONS_NAME, "".join(json_text(row) + "\n" for row in result.predictions))
+    publish(folder / RESULT_NAME, json_text(result.to_dict(), indent=1))
     tracker = Tracker(wandb)
     tracker.open(folder, os.urandom(6).hex(), result.protocol, continuing=False)
     for prefix, values in (("test", result.scores), ("chance", result.chance)):

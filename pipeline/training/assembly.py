@@ -22,7 +22,7 @@ from pipeline.layers.runtime.execution import Execution
 from pipeline.layers.transformer import Layer
 from pipeline.models.common.added.batch import AddingCollator
 from pipeline.models.common.base import Network
-from pipeline.models.common.pairs import JointEncoder
+from pipeline.models.common.pairs import ClipEncoder, JointEncoder
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import SavedModel
 from pipeline.models.common.video_input import open_reader
@@ -143,7 +143,8 @@ def collator_for(
     collator = architecture.collator_class(data, model.tokenizer, reader, own, model.spec.model)
     if added := tuple(name for name in objectives if name not in own):
         video = getattr(reader, "video", reader)  # Without the other streams that a model's reader may add.
-        return AddingCollator(collator if own else None, recipe.added, model.tokenizer, video, data.max_tokens, added)
+        inputs = model.tokenizer, video, data.max_tokens, added, model.spec.categories
+        return AddingCollator(collator if own else None, recipe.added, *inputs)
     return collator
 
 
@@ -198,7 +199,7 @@ def _trained_parts(network: Network, model: SavedModel, recipe: Recipe, objectiv
     own = [name for name in objectives if name in find_architecture(recipe.architecture).objectives]
     parts = network.parts_trained_by(own) if own else []
     if len(own) < len(objectives):
-        assert isinstance(network, JointEncoder)
+        assert isinstance(network, JointEncoder | ClipEncoder)
         heads = [network.added[name] for name in objectives if name in model.spec.added]
         return [*parts, *network.encoder_parts(), *heads]
     return parts

@@ -19,7 +19,8 @@ from pipeline.core.readiness import warn_of_untrained_parts
 from pipeline.core.weights import load_matching
 from pipeline.hub.exporting import Location, find_model, find_spec
 from pipeline.layers.pretrained import TextWeights
-from pipeline.models.common.added.objectives import HEADS
+from pipeline.models.common.added.categories import find_categories
+from pipeline.models.common.added.objectives import CATEGORY, HEADS
 from pipeline.models.common.base import TRAINING_ONLY_KEYS
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import ModelSpec, SavedModel
@@ -31,7 +32,8 @@ from pipeline.tokenizer import TextTokenizer
 
 log = logging.getLogger("vidlang")
 
-_COUNTED_RECORDS = 5000
+_COUNTED_RECORDS, _LANGUAGE_RECORDS = 5000, 32
+_MOST_UNKNOWN = 0.1
 
 
 def recipe_for(
@@ -68,11 +70,13 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
     text_weights = TextWeights.load(source) if source else None
     if source:
         tokenizer = TextTokenizer.pretrained(source)
+        _warn_of_other_language(tokenizer, source, shards)
     if tokenizer is None:
         texts = [*_some_captions(shards), *architecture.other_texts(recipe, shards)]
         tokenizer = TextTokenizer.counted(texts, recipe.model.counted_words)
     size = text_weights.vocabulary_size if text_weights else tokenizer.size
     spec = ModelSpec(recipe.architecture, config, recipe.data, video, size, extractor, False, _heads_for(recipe))
+    spec = _with_categories(spec, recipe, shards)
     with seeded(recipe.trainer.seed):
         network = spec.build()
     network.backbone = backbone
@@ -105,7 +109,12 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet, same_task
         find_architecture(recipe.architecture).check_lengths(model, recipe.data_in(stage), recipe.video)
     spec = replace(saved.spec, model=model, data=recipe.data, video=recipe.video)
     weights = saved.weights
-    if new_heads := [name for name in _heads_for(recipe) if name not in spec.added]:
+    if not same_task or (CATEGORY in _heads_for(recipe) and not _has_kinds(spec, recipe)):
+        spec = _with_categories(spec, recipe, shards)
+    if spec.categories != saved.spec.categories:
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith(f"added.{CATEGORY}.")}
+    new_heads = [name for name in _heads_for(recipe) if name not in spec.added]
+    if new_heads or len(weights) < len(saved.weights):
         spec = replace(spec, added=[*spec.added, *new_heads])
         with seeded(recipe.trainer.seed):
             weights = SavedModel.of(spec.build(), spec, None).weights | weights
@@ -167,6 +176,28 @@ def _heads_for(recipe: Recipe) -> list[str]:
     return [name for name in recipe.objectives_beyond(own) if name in HEADS]
 
 
+def _has_kinds(spec: ModelSpec, recipe: Recipe) -> bool:
+    return spec.categories.keys() == set(recipe.added.category_kinds)
+
+
+def _with_categories(spec: ModelSpec, recipe: Recipe, shards: ShardSet) -> ModelSpec:
+    """A saved head's categories stay if the shards have no others."""
+    if CATEGORY not in _heads_for(recipe):
+        return spec
+    found = find_categories(recipe.added.category_kinds, shards)
+    if _has_kinds(spec, recipe) and all(set(names) <= set(spec.categories[kind]) for kind, names in found.items()):
+        return spec
+    return replace(spec, categories=found)
+
+
+def _warn_of_other_language(tokenizer: TextTokenizer, source: str, shards: ShardSet) -> None:
+    if (share := tokenizer.unknown_share(_some_captions(shards, _LANGUAGE_RECORDS))) > _MOST_UNKNOWN:
+        log.warning(
+            f"the vocabulary of {source} cannot spell {share:.0%} of the captions' tokens; use univl/multilingual, "
+            "or give --model.text_weights a model that knows their language"
+        )
+
+
 def _new_backbone(recipe: Recipe) -> Backbone:
     video = recipe.video
     with seeded(recipe.trainer.seed):
@@ -182,7 +213,7 @@ def _noting_training(spec: ModelSpec, recipe: Recipe) -> ModelSpec:
     return spec
 
 
-def _some_captions(shards: ShardSet) -> list[str]:
+def _some_captions(shards: ShardSet, records: int = _COUNTED_RECORDS) -> list[str]:
     def captions_of(number: int) -> list[str]:
         try:
             return [caption.text for caption in shards[number].captions]
@@ -190,4 +221,4 @@ def _some_captions(shards: ShardSet) -> list[str]:
             return []  # Training names it when it meets it.
 
     with ThreadPoolExecutor(RECORDS_IN_FLIGHT if shards.is_remote else 1) as pool:
-        return [text for texts in pool.map(captions_of, shards.spread(_COUNTED_RECORDS)) for text in texts]
+        return [text for texts in pool.map(captions_of, shards.spread(records)) for text in texts]

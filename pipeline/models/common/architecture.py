@@ -14,11 +14,11 @@ from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import VideoConfig
-from pipeline.models.common.added.objectives import EMBEDDING_OBJECTIVE, HEADS
+from pipeline.models.common.added.objectives import CATEGORY, EMBEDDING_OBJECTIVE, HEADS
 from pipeline.models.common.base import Network
 from pipeline.models.common.conversion import Conversion
 from pipeline.models.common.downstream import Downstream
-from pipeline.models.common.pairs import DualEncoder, JointEncoder
+from pipeline.models.common.pairs import ClipEncoder, DualEncoder, JointEncoder
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tokenizer import TextTokenizer
 
@@ -71,7 +71,7 @@ class Architecture:
 
     @classmethod
     def require_inputs_for(cls, objective: str, name: str) -> None:
-        if objective in cls.objectives:
+        if objective in cls.objectives or (objective == CATEGORY and issubclass(cls.network_class, ClipEncoder)):
             return
         joint = issubclass(cls.network_class, JointEncoder)
         if objective in HEADS and joint and (HEADS[objective].needs == "pairs" or cls.has_frame_states):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -19,7 +19,7 @@ from pipeline.layers.runtime.execution import by_rows, count_flops
 from pipeline.layers.transformer import initialise_like_bert
 from pipeline.models.common.added.batch import WithAdded
 from pipeline.models.common.added.objectives import EMBEDDING_OBJECTIVE, HEADS, Sizes
-from pipeline.models.common.pairs import DualEncoder, JointEncoder
+from pipeline.models.common.pairs import ClipEncoder, DualEncoder, JointEncoder, PairStates
 from pipeline.objectives.matching import mil_nce
 from pipeline.tokenizer import TextTokenizer
 
@@ -150,12 +150,12 @@ class Network(nn.Module, ABC):
         trains = any(parameter.requires_grad for parameter in self.backbone.parameters())
         return len(video) * self.backbone.flops_per_row * (3 if trains else 1)
 
-    def add_heads(self, objectives: Collection[str]) -> None:
+    def add_heads(self, objectives: Collection[str], category_counts: Sequence[int] = ()) -> None:
         """Give the network new heads for these added objectives."""
         if names := [name for name in objectives if name in HEADS]:
-            assert isinstance(self, JointEncoder)
-            table = self.word_table()
-            self.added = nn.ModuleDict({n: HEADS[n](Sizes(self.config, table, self.feature_width)) for n in names})
+            table = self.word_table() if isinstance(self, JointEncoder) else torch.empty(0)
+            sizes = Sizes(self.config, table, self.feature_width, tuple(category_counts))
+            self.added = nn.ModuleDict({name: HEADS[name](sizes) for name in names})
             self.draw_weights(self.added)
 
     def forward(self, batch: Any, objectives: Collection[str]) -> Losses:
@@ -170,7 +170,12 @@ class Network(nn.Module, ABC):
             clean = batch.clean
             sides = self.embed_text(clean.ids, clean.text), self.embed_video(batch.video, clean.frames)
             losses.embeddings[EMBEDDING_OBJECTIVE] = tuple(side.float() for side in sides)
-        if batch.views:
+        if batch.views and not isinstance(self, JointEncoder):
+            assert isinstance(self, ClipEncoder)
+            summary = self.clip_states(batch.video, batch.clean.frames)
+            for name, view in batch.views.items():
+                losses.by_group[name] = self.added[name](PairStates(summary[:0], None, summary), view, batch.video)
+        elif batch.views:
             assert isinstance(self, JointEncoder)
             features = self.features(batch.video)
             for name, view in batch.views.items():
@@ -189,7 +194,9 @@ class Network(nn.Module, ABC):
             return self.work(batch, objectives)
         own = self._own(batch, objectives)
         work = self.work(batch.own, own) if own else Work(0, 0)
-        assert isinstance(self, JointEncoder)
+        if not isinstance(self, JointEncoder):
+            assert isinstance(self, ClipEncoder)
+            return Work(work.tokens + len(batch.video), work.flops + self.clip_flops(batch.video))
         encoded = [view.pairs for view in batch.views.values()] or [batch.clean]
         flops = 3 * sum(self.pair_flops(pairs) for pairs in encoded) + self.backbone_flops(batch.video)
         return Work(work.tokens + len(batch.clean.ids) + len(batch.video), work.flops + flops)

@@ -91,6 +91,20 @@ class JointEncoder(Protocol):
 
 
 @runtime_checkable
+class ClipEncoder(Protocol):
+    """Not a JointEncoder, but it has a state for a clip alone, and so can take the `category` objective."""
+
+    def clip_states(self, video: Tensor, mask: AttentionMask) -> Tensor:
+        """`(clips, width)`."""
+
+    def clip_flops(self, video: Tensor) -> int:
+        """Of that forward pass and its backward pass."""
+
+    def encoder_parts(self) -> list[nn.Module]:
+        """The modules that it uses."""
+
+
+@runtime_checkable
 class DualEncoder(Protocol):
     """Embeds each side alone as `(sequences, width)`. The dot product of two embeddings scores the pair."""
 

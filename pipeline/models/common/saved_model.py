@@ -34,13 +34,15 @@ class ModelSpec:
     added: list[str] = field(default_factory=list)
     """The added objectives whose heads the weights include."""
     task: FineTuning | None = None
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    """What the outputs of the `category` head stand for, by kind."""
 
     def build(self, text: TextTokenizer | None = None) -> Network:
         """The network, with random weights."""
         network = find_architecture(self.architecture).network_class(
             self.model, self.vocabulary_size, self.extractor.width
         )
-        network.add_heads(self.added)
+        network.add_heads(self.added, [len(names) for names in self.categories.values()])
         network.tokenizer = text
         if self.task:
             task = task_class(self.task.config.name)(self, text, self.task)
@@ -51,7 +53,7 @@ class ModelSpec:
         return network
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "categories" or value}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
@@ -66,6 +68,7 @@ class ModelSpec:
             fields["has_backbone"],
             fields.get("added", []),
             FineTuning.from_dict(fields["task"]) if fields.get("task") else None,
+            fields.get("categories", {}),
         )
 
 

@@ -23,7 +23,7 @@ class VATTDownstream(DualDownstream):
 
     def parts(self, network: Any, use: Use) -> list[nn.Module]:
         if use == "frames":
-            return [part for part in (network.video_encoder, network.shared_transformer) if part is not None]
+            return network.encoder_parts()
         return network.parts_trained_by(["mil_nce"])
 
 

@@ -70,10 +70,11 @@ class VATT(Network):
         return mil_nce(self._in_space_of(objective, videos) / self.config.temperature, candidates, present > 0)
 
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
-        self.after_step_if(remembered["videos"].new_ones((), dtype=torch.bool), remembered, weights)
+        self.after_step_if(torch.ones((), dtype=torch.bool, device=self.device), remembered, weights)
 
     def after_step_if(self, taken: Tensor, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
-        inputs = remembered["videos"]
+        if (inputs := remembered.get("videos")) is None:  # The step trained only added objectives.
+            return
         for number, running in enumerate(self._running):
             names = [f"video_head.{number}.{name}" for name in ("weight", "scale", "shift")]
             weight, scale, shift = (tensor for _, tensor in weights(names))
@@ -94,9 +95,22 @@ class VATT(Network):
         return F.normalize(mask.queries.mean(self._in_space_of("mil_nce", self.encode_clips(video))), dim=-1)
 
     def encode_clips(self, video: Tensor) -> Tensor:
-        patches, grid = video_patches(video, self.config)
-        tokens = Tokens.of(patches.flatten(0, 1), [np.arange(math.prod(grid))] * len(video), grid)
+        tokens = self._all_tokens(video)
         return self._encode_video(zero_centred(tokens.values), to_device(tokens, video.device))
+
+    def clip_states(self, video: Tensor, mask: AttentionMask) -> Tensor:
+        return mask.queries.mean(self.encode_clips(video))
+
+    def clip_flops(self, video: Tensor) -> int:
+        one_row = torch.zeros(1, *video.shape[1:], dtype=video.dtype)
+        return len(video) * self.video_encoder.flops(self._all_tokens(one_row), self.shared_transformer)
+
+    def encoder_parts(self) -> list[nn.Module]:
+        return [part for part in (self.video_encoder, self.shared_transformer) if part is not None]
+
+    def _all_tokens(self, video: Tensor) -> Tokens:
+        patches, grid = video_patches(video, self.config)
+        return Tokens.of(patches.flatten(0, 1), [np.arange(math.prod(grid))] * len(video), grid)
 
     def parts_trained_by(self, objectives: Collection[str]) -> list[nn.Module]:
         parts = [self.video_encoder, *self._projections[: max(_HEAD_DEPTH[name] for name in objectives)]]

@@ -1,7 +1,6 @@
 """BLEU, METEOR, ROUGE-L and CIDEr from pycocoevalcap, as fractions. Its tokeniser and METEOR need Java."""
 
 import math
-import re
 import shutil
 import subprocess
 from collections import Counter, defaultdict
@@ -9,23 +8,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import regex
 
 from datamodules.core.errors import UserError
 
 _CIDER_SIGMA = 6.0
 _ORDERS = range(1, 5)
+# Unlike `re`, this module counts a vowel sign as part of its word.
+_WORD = regex.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+(?:[-./]\w+)*")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*")
+_THEIR_PUNCTUATION = regex.compile(r"(?=\p{P})[\u3000-\u30ff\uff00-\uffef]")
 
 
 def has_java() -> bool:
     return shutil.which("java") is not None
 
 
+def is_unspaced(texts: Sequence[str]) -> bool:
+    """Whether most are in a script without spaces, which the PTB tokeniser and METEOR know nothing of."""
+    return 2 * sum(bool(_UNSPACED.search(text)) for text in texts) > len(texts)
+
+
 def tokenised(texts: Sequence[str], java: bool) -> list[str]:
-    """Lower case and without punctuation: by the PTB tokeniser, or else by a pattern that differs on rare forms."""
+    """Lower case and without punctuation: by the PTB tokeniser, or else by a pattern that differs on rare forms.
+
+    In a script without spaces, each character is a word.
+    """
+    texts = [_UNSPACED.sub(r" \g<0> ", _THEIR_PUNCTUATION.sub(" ", text)) for text in texts]
     if not java:
-        return [
-            " ".join(re.findall(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+(?:[-./]\w+)*", t.lower())) for t in texts
-        ]
+        return [" ".join(_WORD.findall(text.lower())) for text in texts]
     from pycocoevalcap.tokenizer import ptbtokenizer
 
     # Its own wrapper writes into the package's folder, which is often read-only.

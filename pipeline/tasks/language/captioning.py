@@ -21,7 +21,7 @@ from pipeline.tasks.common.examples import Case, Example
 from pipeline.tasks.common.sweep import Sweep
 from pipeline.tasks.common.viewing import Viewer
 from pipeline.tasks.language.beam_search import BeamSearch
-from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, tokenised
+from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, is_unspaced, tokenised
 from pipeline.tasks.language.writers import writer_for
 
 log = logging.getLogger("vidlang")
@@ -101,12 +101,14 @@ def _scored(
 ) -> tuple[dict[str, float], dict[str, float], dict[str, str]]:
     if not scored:
         return {}, {}, {}
-    java = has_java() and not quick
-    if not (java or quick):
+    by_character = is_unspaced([references[0] for _, references in scored])
+    java = has_java() and not (quick or by_character)
+    if not (java or quick or by_character):
         log.warning("Java was not found, so there is no METEOR, and the other scores may differ a little from papers'")
     texts = iter(tokenised([text for caption, references in scored for text in (caption, *references)], java))
     captions, references = zip(*[(next(texts), [next(texts) for _ in some]) for _, some in scored], strict=True)
-    scores, protocol = caption_scores(captions, references, java), {"tokeniser": "PTB" if java else "mask"}
+    scores = caption_scores(captions, references, java)
+    protocol = {"tokeniser": "PTB" if java else "characters" if by_character else "pattern"}
     if quick:
         return scores, {}, protocol
     constant = best_constant(references)

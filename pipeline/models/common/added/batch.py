@@ -1,6 +1,6 @@
 """A model's own batch with the views of its added objectives beside it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from datamodules.datamodule import BatchCollator
 from datamodules.shards.stored import StoredRecord
 from pipeline.config.added import AddedConfig
 from pipeline.layers.kernels.packing import pack
-from pipeline.models.common.added.objectives import HEADS, Pair, View
+from pipeline.models.common.added.categories import Categories, shares_of
+from pipeline.models.common.added.objectives import CATEGORY, HEADS, Pair, View
 from pipeline.models.common.pairs import Pairs
 from pipeline.tokenizer import TextTokenizer
 
@@ -43,13 +44,15 @@ class AddingCollator:
     reader: ClipReader
     max_tokens: int
     objectives: tuple[str, ...]
+    categories: Categories = field(default_factory=dict)
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> _Sample:
         # The model's own draws come first, so adding an objective leaves them as they were.
         own = self.own.sample(stored, rng) if self.own else None
         (clip,) = draw_bag(stored.outline, 1, self.config.min_clip_seconds, rng)
         (video,) = self.reader.read(stored, [(clip.start, clip.end)], rng)
-        pair = Pair(stored.key, self.tokenizer.sentence(clip.text, self.max_tokens), len(video))
+        shares = shares_of(stored.record, self.categories) if CATEGORY in self.objectives else None
+        pair = Pair(stored.key, self.tokenizer.sentence(clip.text, self.max_tokens), len(video), shares)
         draws = {n: HEADS[n].draw(pair, self.config, self.tokenizer, rng) for n in self.objectives if n in HEADS}
         return _Sample(own, video, pair, draws)
 

@@ -36,12 +36,14 @@ class Sizes(NamedTuple):
     config: TransformerConfig
     word_table: Tensor
     feature_width: int
+    category_counts: tuple[int, ...] = ()
 
 
 class Pair(NamedTuple):
     video_id: str
     ids: np.ndarray
     frames: int
+    categories: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,29 @@ class Align(Added):
         return diagonal_cross_entropy(self.head(states.summary).view(-1, view.extra, view.extra))
 
 
+class Category(Added):
+    """From the clip alone, as a title would give the category away."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.head, self._counts = nn.Linear(sizes.config.width, sum(sizes.category_counts)), sizes.category_counts
+
+    @staticmethod
+    def draw(pair: Pair, config: AddedConfig, tokenizer: TextTokenizer, rng: np.random.Generator) -> Any:
+        return pair.categories
+
+    @staticmethod
+    def view(pairs: list[Pair], draws: list[Any], groups: int) -> View:
+        targets = Targets.for_samples([0 if shares.any() else None for shares in draws], groups)
+        wordless = _pairs(pairs, [pair.ids[[0, -1]] for pair in pairs])
+        return View(wordless, targets, targets.select(torch.from_numpy(np.stack(draws))))
+
+    def forward(self, states: PairStates, view: View, features: Tensor) -> Tensor:
+        logits = self.head(view.targets.select(states.summary)).float()
+        by_kind = torch.cat([some.log_softmax(1) for some in logits.split(list(self._counts), 1)], 1)
+        return view.targets.group_means(-(by_kind * view.extra).sum(1))
+
+
 class FrameOrder(Added):
     needs = "frames"
 
@@ -240,10 +265,12 @@ HEADS: dict[str, type[Added]] = {
     "som": SentenceOrder,
     "match": Match,
     "align": Align,
+    "category": Category,
     "fom": FrameOrder,
     "mfm_regression": FrameRegression,
     "mfm_nce": FrameContrast,
     "intra_mfm": IntraVideoContrast,
 }
+CATEGORY = "category"
 EMBEDDING_OBJECTIVE = "mil_nce"
 """The one added objective that has no head: it contrasts a DualEncoder's embeddings."""
