@@ -50,6 +50,8 @@ nav:
   - How to prepare data:
       - data.md
       - formats.md
+      - transcribing.md
+      - curating.md
       - extracting.md
       - large-datasets.md
   - How to train:

@@ -4,13 +4,14 @@ import sys
 from argparse import SUPPRESS
 from fractions import Fraction
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import ClosedUnitInterval, NonNegativeInt, PositiveInt
 
 from datamodules.formats import FORMATS, TAR_FORMAT
 from launch import exit_codes
+from pipeline.config.corpus import DEFAULT_SCORER, DEFAULT_WHISPER
 from pipeline.config.task import TASKS
 
 RECIPE_FLAGS = {
@@ -25,6 +26,8 @@ RECIPE_FLAGS = {
 DOCTOR_REPORT = "vidlang-doctor.json"
 
 _SHARDS = "a folder of tars, a brace pattern, a URL or pipe:COMMAND; or several by weight, as in '3*a::1*b'"
+_JOINABLE = "one folder of tars, by its path, a brace pattern or a URL"
+_PRECISIONS = ["fp32", "bf16", "fp16"]
 _VIDEOS = "video files or folders of them, or one folder of shards"
 _RECIPE = "a shipped name such as univl/tiny, or a YAML file"
 _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --model.dropout 0."
@@ -60,7 +63,7 @@ def _prepare(parser: ArgumentParser) -> None:
     parser.add_argument("format", help=", ".join(sorted([*FORMATS, TAR_FORMAT])))
     parser.add_argument(
         "--annotations",
-        help="the annotation file or folder; for subtitles, whisper and videofolder, the videos' folder if left out",
+        help="the annotation file or folder (for videos, subtitles, whisper and videofolder, the videos' folder)",
     )
     parser.add_argument(
         "--videos",
@@ -102,8 +105,9 @@ def _extract(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--backbone",
         required=True,
-        help="for features, a timm model such as resnet18, s3d, colours, or several as in resnet152+s3d; for regions, "
-        "detr or fasterrcnn_resnet50_fpn; for actions, verbs; for dense captions, caption_file, captioner, detections",
+        help="for features, a timm model such as resnet18, an image-text model on Hugging Face, s3d, colours, or "
+        "several as in resnet152+s3d; for regions, detr or fasterrcnn_resnet50_fpn; for actions, verbs; "
+        "for dense captions, caption_file, captioner, detections",
     )
     parser.add_argument("--out", required=True, help="the folder to write the stream's shards to")
     parser.add_argument(
@@ -124,6 +128,11 @@ def _extract(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--batch_frames", type=PositiveInt, help="frames in a batch (512 on a GPU, 16 on a CPU; fewer over 224 pixels)"
     )
+    parser.add_argument("--precision", choices=_PRECISIONS, help="of the network (fp16 on a GPU, fp32 on a CPU)")
+    _running(parser)
+
+
+def _running(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=NonNegativeInt, help="decoding processes for each device (1 on a CPU, up to 8 for a GPU)"
     )
@@ -132,6 +141,52 @@ def _extract(parser: ArgumentParser) -> None:
         "--devices", type=PositiveInt, help="processes on this host (one for each GPU, or one on a CPU)"
     )
     _sharing(parser)
+
+
+def _fastest_precision(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        default="auto",
+        choices=["auto", *_PRECISIONS],
+        help="auto is fp16 on a GPU, bf16 on a CPU that has it, and otherwise fp32",
+    )
+
+
+def _transcribe(parser: ArgumentParser) -> None:
+    parser.add_argument("shards", help=_JOINABLE)
+    parser.add_argument("--out", required=True, help="the folder to write the narration's shards to")
+    parser.add_argument("--model", default=DEFAULT_WHISPER, help="a Whisper model on Hugging Face, or its folder")
+    parser.add_argument("--language", help="such as en, zh or French (detected for each video)")
+    parser.add_argument(
+        "--into",
+        default="auto",
+        choices=["auto", "captions", "subtitles"],
+        help="where the narration goes. auto makes it the captions of a video that has none, and otherwise subtitles",
+    )
+    parser.add_argument("--beams", type=PositiveInt, default=3, help="of the search; 1 is faster and errs more")
+    parser.add_argument("--batch_size", type=PositiveInt, help="windows of 30 s (16 on a GPU, 8 on a CPU)")
+    _fastest_precision(parser)
+    _running(parser)
+
+
+def _curate(parser: ArgumentParser) -> None:
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument("shards", help=_JOINABLE)
+    parser.add_argument("--out", required=True, help="the folder to write the view to")
+    parser.add_argument(
+        "--scorer", default=DEFAULT_SCORER, help="an image-text model on Hugging Face, a run, an export, or none"
+    )
+    parser.add_argument("--min_score", type=float, help="drop captions under it (what 9 in 10 mismatched pairs miss)")
+    parser.add_argument("--max_shift", type=NonNegativeInt, default=10, help="seconds that a timed caption may move")
+    parser.add_argument("--keep_duplicates", action="store_true", help="do not look for copies among the videos")
+    parser.add_argument("--test_shards", **several, help="drop the videos that are copies of theirs")
+    parser.add_argument("--category", **several, help="keep only the videos that have one of these labels")
+    parser.add_argument("--query", **several, help="keep only the videos that best fit one of these texts")
+    parser.add_argument("--keep_share", type=float, help="for --query: the share of the videos to keep, such as 0.25")
+    parser.add_argument("--measurements", help="the folder that keeps scores for another time (measurements in --out)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _fastest_precision(parser)
+    _running(parser)
 
 
 def _check(parser: ArgumentParser) -> None:
@@ -333,6 +388,8 @@ def _demo(parser: ArgumentParser) -> None:
 _COMMANDS = {
     "demo": (_demo, "Generate clips, shard them, pre-train and score retrieval, with no download"),
     "prepare": (_prepare, "Write videos and their captions as shards"),
+    "transcribe": (_transcribe, "Write down what is said in some shards as timed narration, with Whisper"),
+    "curate": (_curate, "Write a view of some shards without ill-fitting captions, duplicates or other domains"),
     "extract": (_extract, "Store features, regions, actions or dense captions for every video of some shards"),
     "vocabulary": (_vocabulary, "Fit VideoBERT's visual words to the features of some shards"),
     "check": (_check, "Read every record of some shards, measure them and name the bad ones"),

@@ -1,6 +1,7 @@
 """The `vidlang` command. Results go to standard output, and progress and logs to standard error."""
 
 import errno
+import io
 import logging
 import os
 import re
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for name, value in options.items():
             if isinstance(value, int) and not isinstance(value, bool):
                 options[name] = int(value)  # The parser's own integer types are not plain data to YAML.
+        if options.get("json") and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # Whatever the terminal's is, as JSON's standard asks.
         options.overrides, options.arguments = overrides, arguments
         if parsed.command in ("train", "launch"):
             sweeps.adapt_to_trial(options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from dataclasses import asdict, replace
@@ -10,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules.core.errors import UserError
+from datamodules.core.files import json_text
 from launch import exit_codes
-from launch.processes.sharing import local_rank_of, share_of, share_of_task
+from launch.processes.sharing import share_of
+from launch.subcommands.corpus import curate_command, running_options
 
 if TYPE_CHECKING:
     from datamodules.preparation.checking import CheckReport
@@ -54,6 +55,8 @@ def run_prepare(options: Any) -> None:
         **share_of(options.rank, options.world_size, os.environ),
     )
     _print_written(report, options.out)
+    if options.format == "videos":
+        log.info(f"to caption the videos that have no subtitles, run `vidlang transcribe {options.out} --out DIR`")
 
 
 def _columns(pairs: list[str]) -> dict[str, str]:
@@ -82,12 +85,22 @@ def _features(options: Any) -> Features | None:
 def run_extract(options: Any) -> None:
     from pipeline.corpus.extraction.command import extract
 
-    keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames", "workers", "device"]
-    keys += ["verbs", "annotations", "format", "videos", "from_stream", "decode_deadline", "devices"]
-    settings: dict[str, Any] = {key: options[key] for key in keys}
-    os.environ.update(local_rank_of(os.environ))
-    settings |= share_of_task(options.rank, options.world_size, os.environ)
+    keys = ["weights", "stream", "rate", "size", "window", "regions", "batch_frames"]
+    keys += ["verbs", "annotations", "format", "videos", "from_stream"]
+    settings: dict[str, Any] = {key: options[key] for key in keys} | running_options(options)
     _print_written(extract(options.shards, options.backbone, options.out, **settings), options.out)
+
+
+def run_transcribe(options: Any) -> None:
+    from pipeline.corpus.transcription.command import transcribe
+
+    settings = {key: options[key] for key in ("model", "language", "into", "beams", "batch_size")}
+    settings |= running_options(options)
+    _print_written(transcribe(options.shards, options.out, **settings), options.out)
+
+
+def run_curate(options: Any) -> None:
+    curate_command(options)
 
 
 def _print_written(report: WriteReport, out: str) -> None:
@@ -120,7 +133,7 @@ def run_check(options: Any) -> int:
 
     report = check(options.shards, options.workers, options.decode_deadline)
     if options.json:
-        print(json.dumps(asdict(report)))
+        print(json_text(asdict(report)))
     else:
         _print_checked(report)
     if report.videos and report.bad_rate <= options.max_bad_rate:

@@ -22,6 +22,7 @@ from datamodules.workers.parallel import require_deadline
 from launch.comparing.plan import DATA_KEYS, load_plan
 from launch.processes.sharing import share_of_task
 from launch.subcommands import slurm, using
+from launch.subcommands.corpus import criteria_of
 from launch.subcommands.training import overrides_of, require_paths
 from pipeline.config.parsing import require_known
 from pipeline.config.schema import Recipe
@@ -62,12 +63,23 @@ def _launch(options: Any) -> None:
     _train(options)
 
 
-def _extract(options: Any) -> None:
+def _over_shards(options: Any) -> None:
     Share(**share_of_task(options.rank, options.world_size, os.environ))
     require_deadline(options.decode_deadline)
     _shards(options.shards)
     naming.require_device(options.device)
     require_writable(Path(options.out))
+
+
+def _curate(options: Any) -> None:
+    criteria_of(options)
+    _over_shards(options)
+    for shards in options.test_shards or ():
+        _shards(shards)
+
+
+def _extract(options: Any) -> None:
+    _over_shards(options)
     if options.backbone == "verbs" and options.verbs and not Path(options.verbs).exists():
         with open_text(Path(options.verbs)):
             pass
@@ -161,6 +173,8 @@ def _demo(options: Any) -> None:
 CHECKS: dict[str, Callable[[Any], None]] = {
     "train": _train,
     "launch": _launch,
+    "transcribe": _over_shards,
+    "curate": _curate,
     "extract": _extract,
     "vocabulary": _vocabulary,
     "preview": _preview,

@@ -10,6 +10,8 @@ _PUBLIC = {
     "recipe_loading": ["load_recipe"],
     "hub.exporting": ["export"],
     "corpus.extraction": ["extract"],
+    "corpus.transcription": ["transcribe"],
+    "corpus.curation": ["curate"],
     "hub.importing": ["import_checkpoint"],
     "inference": ["Model", "load"],
     "layers.kernels.masks": ["AttentionMask"],

@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from datamodules.core.files import publish
+from datamodules.core.files import json_text, publish
 from launch.comparing import plots
 from launch.comparing.jobs import Job, Step
 from launch.comparing.results import (
@@ -40,7 +40,7 @@ def write_report(jobs: Sequence[Job], out: Path) -> list[Outcome]:
     with (out / ".report.lock").open("a") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)  # Slurm jobs that end together would otherwise publish over each other.
         outcomes = outcomes_of(jobs)
-        publish(out / "results.json", json.dumps([outcome.to_dict() for outcome in outcomes], indent=1))
+        publish(out / "results.json", json_text([outcome.to_dict() for outcome in outcomes], indent=1))
         publish(out / "results.md", markdown(outcomes))
         sections = []
         for task, header, rows in tables(outcomes):

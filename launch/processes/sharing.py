@@ -1,4 +1,4 @@
-"""Which share of `prepare` or `extract` a command takes. The Python API never reads these variables."""
+"""Which share of the shards a command takes. The Python API never reads these variables."""
 
 import logging
 import re

@@ -1,17 +1,17 @@
 """`vidlang status`: how a run is doing."""
 
-import json
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from typing import Any
 
+from datamodules.core.files import json_text
 from pipeline.jobs.status import RunStatus, status
 
 
 def status_command(options: Any) -> None:
     found = status(options.run)
     if options.json:
-        print(json.dumps(asdict(found)))
+        print(json_text(asdict(found)))
         return
     rows = [(name, value) for name, value in _rows(found).items() if value]
     print(f"{found.state}: {found.reason}", *(f"{name:<22}{value}" for name, value in rows), sep="\n")

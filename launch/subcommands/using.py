@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from datamodules.core.errors import UserError
+from datamodules.core.files import json_text
 from launch.processes.local import run_ranks
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def evaluate_command(options: Any) -> int:
         dist.destroy_process_group()
     _warn_of(result.unreadable, "score")
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(result.to_dict()) if options.json else result_table(result))
+        print(json_text(result.to_dict()) if options.json else result_table(result))
     return 0
 
 
@@ -97,7 +97,7 @@ def videos_of(options: Any) -> Any:
 
 def _print(options: Any, rows: list[dict[str, Any]], lines: list[str], skipped: list[Problem]) -> None:
     _warn_of(skipped, "read")
-    print(json.dumps({"videos": rows, "unreadable": [*map(asdict, skipped)]}) if options.json else "\n".join(lines))
+    print(json_text({"videos": rows, "unreadable": [*map(asdict, skipped)]}) if options.json else "\n".join(lines))
 
 
 def _warn_of(problems: list[Problem], verb: str) -> None:

@@ -1,6 +1,5 @@
-"""Backbones by name: timm's image models, torchvision's ResNets and video models, two of ours, and plug-ins."""
+"""Backbones by name: timm's image models, torchvision's, image-text models, two of ours, and plug-ins."""
 
-import hashlib
 import math
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,9 +11,12 @@ from datamodules.core.errors import UserError
 from datamodules.shards.format.manifest import NO_WEIGHTS, Extractor
 from pipeline.backbones.backbone import Backbone, Layout
 from pipeline.backbones.colours import Colours
+from pipeline.backbones.hub import file_label as file_label
+from pipeline.backbones.hub import weights_label
+from pipeline.backbones.image_text import ImageTower
 from pipeline.backbones.own import OwnBackbone, installed, installed_names
 from pipeline.backbones.side_by_side import side_by_side
-from pipeline.core.naming import require_weights_file
+from pipeline.core.naming import is_hub_name, require_weights_file
 from pipeline.core.weights import read_foreign_weights
 
 TORCHVISION_VIDEO_MODELS = ("s3d", "r3d_18", "mc3_18", "r2plus1d_18")
@@ -92,12 +94,6 @@ def has_parameters(extractor: Extractor) -> bool:
     return any(part.weights != NO_WEIGHTS for part in extractor.parts or [extractor])
 
 
-def file_label(path: str | Path) -> str:
-    """How a manifest names the file that weights or texts came from."""
-    with Path(path).open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
 def _paired(name: str, weights: str | None) -> list[tuple[str, str | None]]:
     """Each part's name and weights."""
     names = name.split("+")
@@ -121,6 +117,8 @@ def _checked(parts: list[tuple[str, str | None]]) -> list[tuple[str, str | None]
 
 
 def _check_weights(name: str, file: str | None, is_own: bool) -> None:
+    if file is not None and not is_own and _is_image_text(name):
+        raise UserError(f"{name} comes with its weights; for others, name a folder that `save_pretrained` wrote")
     if file == RANDOM and is_own:
         raise UserError(f"{name} loads its own weights, so they cannot be `{RANDOM}`; give a file, or leave them out")
     if file is not None and file != RANDOM:
@@ -133,14 +131,21 @@ def _plug_in(name: str) -> OwnBackbone | None:
     return None if name in _OURS else installed(name)
 
 
+def _is_image_text(name: str) -> bool:
+    if "/" not in name or name.startswith(("timm/", "torchvision/")):
+        return False
+    return is_hub_name(name) or Path(name, "config.json").is_file()
+
+
 def _require_known(name: str) -> None:
-    if name in _OURS or _plug_in(name):
+    if name in _OURS or _plug_in(name) or _is_image_text(name):
         return
     import timm
 
     if ":" in name or not timm.is_model(name.removeprefix("timm/")):
         raise UserError(
-            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, or "
+            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, an image-text model "
+            "such as google/siglip2-base-patch16-224, or "
             f"{', '.join([*_OURS, *installed_names()])}, or install the package that offers it"
         )
 
@@ -180,6 +185,9 @@ def _build(name: str, weights: str | None, window: int | None) -> _Built:
         return _Built(Colours(), "bytes", (), (), 32, NO_WEIGHTS)
     if name in TORCHVISION_VIDEO_MODELS + TORCHVISION_IMAGE_MODELS:
         return _torchvision(name, weights)
+    if _is_image_text(name):
+        tower = ImageTower(name)
+        return _Built(tower, "image", *tower.preprocessing, weights_label(name))
     return _from_own(own, weights) if (own := _plug_in(name)) else _timm(name, weights)
 
 

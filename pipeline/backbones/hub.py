@@ -10,15 +10,15 @@ from typing import Any
 from safetensors import SafetensorError
 
 from datamodules.core.errors import UserError
-from pipeline.backbones.catalogue import file_label
+
+_REMEDY = "give --weights a Hugging Face name, or a folder that `save_pretrained` wrote"
 
 
 @contextmanager
-def loading(name: str, what: str) -> Iterator[Any]:
+def loading(name: str, what: str, remedy: str = _REMEDY) -> Iterator[Any]:
     """The `transformers` module, quiet, with a failure to load `name` turned into a plain message."""
     import transformers
 
-    remedy = "give --weights a Hugging Face name, or a folder that `save_pretrained` wrote"
     if Path(name).is_file():
         raise UserError(f"{name} is a file, and {what} needs its configuration too; {remedy}")
     transformers.logging.set_verbosity_error()
@@ -36,6 +36,12 @@ def load_whole(auto_class: Any, name: str) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}; name a whole model")
     return model.float().eval()
+
+
+def file_label(path: str | Path) -> str:
+    """How a manifest names the file that weights or texts came from."""
+    with Path(path).open("rb") as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def weights_label(name: str) -> str:

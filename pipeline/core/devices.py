@@ -36,6 +36,17 @@ def pick_precision(precision: Precision | Literal["auto"], device: torch.device)
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def fastest_precision(precision: Precision | Literal["auto"], device: torch.device) -> Precision:
+    """For a pre-trained network whose results are read as text or ranked, so that their last bits do not matter."""
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        return "fp16"
+    # Older releases of torch do not tell.
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+
 def keep_freed_memory(device: torch.device) -> None:
     """For the rest of this process, have glibc reuse large freed blocks, where a CPU would fault them in every step."""
     if device.type == "cpu" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

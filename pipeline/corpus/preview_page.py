@@ -8,8 +8,6 @@
 | Floats | A heat map |
 """
 
-import base64
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -20,15 +18,14 @@ import numpy as np
 
 from datamodules.core.record import Record
 from datamodules.datamodule import Skip
+from pipeline.corpus.html import document, image
 from pipeline.tokenizer import TextTokenizer
 
 _TOKEN_FIELDS = re.compile(r"(?!visual_)(\w+_)?ids|(?!action_)(\w+_)?labels|sentences|other_time")
 _WORD_MASKS, _FRAME_MASKS = ("selected_words", "selected"), ("selected_frames", "masked_frames", "hidden_actions")
 _MOST_FRAMES, _MOST_NUMBERS, _MOST_CAPTIONS, _MOST_COLUMNS = 64, 64, 8, 512
-_FRAME_PIXELS = 224
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 72rem; padding: 0 1rem; color: #1c1c1c }
-h1 { font-size: 1.3rem } h2 { font-size: 1.05rem; margin: 0 } h1, h2, dd, li { overflow-wrap: anywhere }
+h2 { font-size: 1.05rem; margin: 0 } h2, dd, li { overflow-wrap: anywhere }
 article { border-top: 2px solid #ccc; padding: 1rem 0 } ul { color: #555; margin: .3rem 0 .8rem }
 dl { display: grid; grid-template-columns: 9rem minmax(0, 1fr); gap: .25rem .75rem; margin: 0 }
 dl dl { grid-template-columns: 8rem minmax(0, 1fr) } dt { color: #555 } dd { margin: 0 }
@@ -48,15 +45,8 @@ class Previewed(NamedTuple):
 def page(title: str, facts: str, samples: Sequence[Previewed], skips: Sequence[Skip], tokenizer: TextTokenizer) -> str:
     skipped = "".join(f"<li>Replaced {escape(skip.key)}: {escape(skip.reason)}</li>" for skip in skips)
     articles = "".join(_article(one, tokenizer) for one in samples)
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>{escape(title)}</title><style>{_STYLE}</style></head><body>
-<h1>{escape(title)}</h1>
-<p>{escape(facts)} Orange marks what is masked or predicted. Under each id are the record's own captions.</p>
-<ul>{skipped}</ul>
-{articles}</body></html>
-""".encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
+    legend = "Orange marks what is masked or predicted. Under each id are the record's own captions."
+    return document(title, _STYLE, f"<p>{escape(facts)} {legend}</p>\n<ul>{skipped}</ul>\n{articles}")
 
 
 def _article(one: Previewed, tokenizer: TextTokenizer) -> str:
@@ -121,7 +111,7 @@ def _frames(rows: np.ndarray, marks: np.ndarray) -> str:
     step = -(-rows.shape[0] * rows.shape[1] // _MOST_FRAMES)
     kept = rows[:_MOST_FRAMES, ::step]
     strips = (
-        f'<span class="row{" chosen" * bool(mark)}">{"".join(_image(frame, "frame") for frame in row)}</span>'
+        f'<span class="row{" chosen" * bool(mark)}">{"".join(image(frame, "frame") for frame in row)}</span>'
         for row, mark in zip(kept, marks, strict=False)
     )
     shown = f"; {kept.shape[0] * kept.shape[1]} frames are shown" * (kept.size < rows.size)
@@ -132,15 +122,4 @@ def _heat_map(values: np.ndarray) -> str:
     rows = np.atleast_2d(values).astype(np.float32)
     rows = rows.reshape(len(rows), -1)
     rows = rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]
-    return _image(np.uint8(255 * (rows - rows.min()) / (np.ptp(rows) or 1)), "heat")
-
-
-def _image(pixels: Any, kind: str) -> str:
-    from PIL import Image
-
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    if is_large := kind == "frame" and max(image.size) > 64:
-        image.thumbnail((_FRAME_PIXELS, _FRAME_PIXELS))
-    image.save(file, format := "jpeg" if is_large else "png")
-    encoded = base64.b64encode(file.getvalue()).decode()
-    return f'<img class="{kind}" alt="{kind}" src="data:image/{format};base64,{encoded}">'
+    return image(np.uint8(255 * (rows - rows.min()) / (np.ptp(rows) or 1)), "heat")

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import datamodules
 from launch.cli import main
 from tests.pipeline.streams.test_dense_captions import save_captioner
+from tests.speech import said, write_with_sound
 from tests.test_docs import PAGES, ROOT
 
 OTHER_PAGES = [page for page in PAGES if page.name not in ("README.md", "tutorial.md")]  # See test_tutorial.py.
@@ -37,6 +38,7 @@ ELSEWHERE = {
 }
 CHANGES = {
     "/paper": "/tiny",
+    "--out narrated/": "--out narrated/ --model openai/whisper-tiny",
     "--devices 8": "--devices 2",
     "--ranks 8": "--ranks 2",
     "--rank 3 --world_size 64": "--rank 0 --world_size 1",
@@ -126,6 +128,10 @@ def workspace(synthetic, shared, tmp_path_factory):
             datamodules.prepare("table", "labels.csv", "videos", f"ucf-{split}", workers=0)
         shutil.copy(synthetic, "dense.csv")
         save_captioner("small-blip")
+        Path("talks").mkdir()
+        for number, text in enumerate(["First we chop the onions.", "Now pour in the water."]):
+            write_with_sound(Path(f"talks/{number}.mp4"), said(text))
+        datamodules.prepare("videos", None, "talks", "shards-test", workers=0)
         Path("test-features").symlink_to("features")
         Path("test-shards").symlink_to("shards")
         torch.save(torchvision.models.video.r3d_18().state_dict(), "r3d.pth")

@@ -1,6 +1,5 @@
 """What `extract` is asked for, checked before any work, and which maker serves it."""
 
-import logging
 import math
 import os
 import re
@@ -16,23 +15,20 @@ from datamodules.media import DEFAULT_DECODER
 from datamodules.shards.format.job import Share, WriteReport
 from datamodules.shards.format.manifest import StreamKind, stream_name_for
 from datamodules.shards.shardset import ShardSet
-from datamodules.workers.parallel import DEFAULT_DEADLINE_SECONDS, available_cores, require_deadline
+from datamodules.workers.parallel import DEFAULT_DEADLINE_SECONDS, require_deadline
 from pipeline.backbones import OwnBackbone, build_backbone
 from pipeline.backbones.captioner import Captioner
 from pipeline.backbones.catalogue import build_own_backbone, is_random_unasked
 from pipeline.backbones.detectors import DETECTORS, build_detector
-from pipeline.core.devices import pick_device, seeded
+from pipeline.core.devices import Precision, seeded
 from pipeline.corpus.extraction.from_frames import FrameNetwork, FromFrames
 from pipeline.corpus.extraction.from_records import CaptionFile, Detections, Verbs
-from pipeline.corpus.extraction.processes import can_be_sent, in_processes
+from pipeline.corpus.extraction.processes import devices_for, on_devices, workers_for
 from pipeline.corpus.extraction.storing import StreamMaker, store
 from pipeline.models.common.video_input import warn_if_coarse
 from pipeline.streams.choosing import AUTO, TINY
 
-log = logging.getLogger("vidlang")
-
-_MOST_WORKERS_A_GPU = 8
-_FRAME_FLAGS = ("rate", "size", "batch_frames")
+_FRAME_FLAGS = ("rate", "size", "batch_frames", "precision")
 _FEATURES: tuple[StreamKind, tuple[str, ...]] = ("features", ("weights", "window", *_FRAME_FLAGS))
 _OTHERS: dict[str, tuple[StreamKind, tuple[str, ...]]] = {
     **dict.fromkeys(DETECTORS, ("regions", ("weights", "regions", *_FRAME_FLAGS))),
@@ -65,6 +61,7 @@ def extract(
     workers: int | None = None,
     device: str = "auto",
     devices: int | None = None,
+    precision: Precision | None = None,
     decoder: str = DEFAULT_DECODER,
     decode_deadline: float = DEFAULT_DEADLINE_SECONDS,
     rank: int = 0,
@@ -81,7 +78,7 @@ def extract(
     require_deadline(decode_deadline)
     numbers = {"rate": rate, "size": size, "window": window, "regions": regions, "batch_frames": batch_frames}
     names = {"weights": weights, "verbs": verbs, "annotations": annotations, "format": format, "videos": videos}
-    _check_flags(name, flags, {**numbers, **names, "from_stream": from_stream})
+    _check_flags(name, flags, {**numbers, **names, "from_stream": from_stream, "precision": precision})
     source, out = ShardSet(shards), Path(out)
     if source.video is None and "size" in flags:
         raise UserError(f"{source.location} holds no video; extract from the shards that `vidlang prepare` wrote")
@@ -89,8 +86,7 @@ def extract(
         raise UserError(f"{source.location} names {len(source.folders)} folders; extract from each into its own")
     stream = stream or stream_name_for(name)
     _check_stream_name(stream, kind, source)
-    shard_count = len(share.of([entry.name for _, entry in source.shards]))
-    targets = _targets(device, devices, shard_count, backbone, runs_network="size" in flags)
+    targets = devices_for(device, devices, source, share, backbone, runs_network="size" in flags)
     make_writable_folder(out)
 
     make: Callable[[ShardSet, torch.device], StreamMaker]
@@ -101,15 +97,10 @@ def extract(
     elif backbone == "detections":
         make = partial(_from_records, Detections, (stream, from_stream, regions))
     else:
-        if workers is None:
-            cores = available_cores() // max(len(targets), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-            workers = max(1, min(_MOST_WORKERS_A_GPU, cores)) if targets[0].type == "cuda" else 1
+        workers = workers_for(targets) if workers is None else workers
         build = partial(_frame_network, kind, backbone, weights, rate or 1.0, size, window, regions)
-        make = partial(_from_frames, build, stream, batch_frames, workers, decoder, decode_deadline)
-    work = partial(_store_share, make, regions, out)
-    if len(targets) == 1:
-        return work(source, targets[0], share, None)
-    return in_processes(work, source, out, share, targets)
+        make = partial(_from_frames, build, stream, batch_frames, workers, decoder, decode_deadline, precision)
+    return on_devices(partial(_store_share, make, regions, out), source, out, share, targets, "Extracting")
 
 
 def _store_share(
@@ -121,39 +112,9 @@ def _store_share(
     share: Share,
     on_record: Callable[[], None] | None,
 ) -> WriteReport:
-    # Libraries put their workspaces on the current GPU, which would be the first one for every process.
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        maker = make(source, device)
-        maker.settings["regions"] = regions
-        return store(maker, out, share, on_record)
-
-
-def _targets(
-    device: str, devices: int | None, shards: int, backbone: str | OwnBackbone, runs_network: bool
-) -> list[torch.device]:
-    """The device of each process."""
-    if devices is not None and devices < 1:
-        raise UserError(f"--devices is {devices}; it must be above zero")
-    first = pick_device(device)
-    gpus = torch.cuda.device_count() if first.type == "cuda" and runs_network else 0
-    if "LOCAL_RANK" in os.environ:
-        if devices not in (None, 1, started := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
-            raise UserError(f"--devices is {devices} and the launcher started {started} on this host; make them agree")
-        # A scheduler may show each task only its own GPU.
-        return [torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")]
-    if gpus and (devices or 0) > gpus:
-        raise UserError(f"--devices is {devices} and this host shows {gpus} GPUs; use --devices {gpus}")
-    count = devices or gpus or 1
-    if count > 1 and not can_be_sent(backbone):
-        reason = "other processes cannot import this backbone's `build`; define it at the top of a module"
-        if devices:
-            raise UserError(f"{reason}, or use devices=1")
-        log.warning(f"using one of the {gpus} GPUs, as {reason}")
-        count = 1
-    if count > shards > 0:
-        log.warning(f"a process takes whole shards, and this host has {shards} for its {count} devices")
-    count = max(1, min(count, shards))
-    return [torch.device("cuda", index) if gpus else torch.device("cpu") for index in range(count)]
+    maker = make(source, device)
+    maker.settings["regions"] = regions
+    return store(maker, out, share, on_record)
 
 
 def _from_records(
@@ -169,13 +130,14 @@ def _from_frames(
     workers: int,
     decoder: str,
     deadline: float,
+    precision: Precision | None,
     source: ShardSet,
     device: torch.device,
 ) -> StreamMaker:
     with seeded(0):  # So that random weights, if asked for, are the same for every split.
         network = build()
     warn_if_coarse(source, network.extractor)
-    return FromFrames(source, stream, network, device, batch_frames, workers, decoder, deadline)
+    return FromFrames(source, stream, network, device, batch_frames, workers, decoder, deadline, precision)
 
 
 def _frame_network(

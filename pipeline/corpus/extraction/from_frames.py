@@ -22,6 +22,7 @@ from datamodules.workers.parallel import Lost, ordered_map
 from pipeline.backbones import Backbone
 from pipeline.backbones.captioner import Captioner
 from pipeline.backbones.detectors import Detector
+from pipeline.core.devices import Precision, autocast
 from pipeline.corpus.extraction.from_records import timed_by_row
 from pipeline.corpus.extraction.storing import StreamMaker
 
@@ -53,10 +54,12 @@ class FromFrames(StreamMaker):
         workers: int,
         decoder: str,
         deadline: float,
+        precision: Precision | None = None,
     ) -> None:
         extractor, on_gpu = network.extractor, device.type == "cuda"
         super().__init__(source, stream, extractor)
-        self.settings = {"decoder": decoder}
+        self.settings = {"decoder": decoder} | ({"precision": precision} if precision else {})
+        self.precision: Precision = precision or ("fp16" if on_gpu else "fp32")
         self.network, self.device, self.deadline = network.to(device), device, deadline
         if batch_frames is None:
             batch_frames = int((512 if on_gpu else 16) * min(1, (224 / extractor.size) ** 2))
@@ -115,8 +118,7 @@ class FromFrames(StreamMaker):
             waiting = []
 
     def _run(self, frames: torch.Tensor) -> Any:
-        kind = self.device.type
-        with torch.inference_mode(), torch.autocast(kind, torch.float16, enabled=kind == "cuda"):
+        with torch.inference_mode(), autocast(self.device, self.precision):
             results = self.network(frames.to(self.device))
             return results if self.extractor.holds_texts else results.half().cpu()
 

@@ -13,6 +13,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stderr
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from types import FunctionType
@@ -20,16 +21,20 @@ from typing import Any
 
 import torch
 
-from datamodules.core.errors import VidlangError
+from datamodules.core.errors import UserError, VidlangError
 from datamodules.core.progress import with_progress
 from datamodules.shards.format.job import Share, WriteReport
 from datamodules.shards.shardset import ShardSet
 from datamodules.workers.child import TICK_SECONDS, die_with_parent
 from datamodules.workers.parallel import available_cores
+from pipeline.core.devices import keep_freed_memory, pick_device
+
+log = logging.getLogger("vidlang")
 
 Work = Callable[[ShardSet, torch.device, Share, Callable[[], None] | None], WriteReport]
 """Stores a share on a device, and calls the last argument for each record. It must pickle."""
 
+_MOST_WORKERS_A_GPU = 8
 _LOGGERS = ("vidlang", "datamodules")
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
@@ -50,7 +55,62 @@ def can_be_sent(value: object) -> bool:
     return True
 
 
-def in_processes(work: Work, source: ShardSet, out: Path, share: Share, devices: list[torch.device]) -> WriteReport:
+def devices_for(
+    device: str, devices: int | None, source: ShardSet, share: Share, backbone: object = None, runs_network: bool = True
+) -> list[torch.device]:
+    """The device of each process."""
+    shards = len(share.of([entry.name for _, entry in source.shards]))
+    if devices is not None and devices < 1:
+        raise UserError(f"--devices is {devices}; it must be above zero")
+    first = pick_device(device)
+    gpus = torch.cuda.device_count() if first.type == "cuda" and runs_network else 0
+    if "LOCAL_RANK" in os.environ:
+        if devices not in (None, 1, started := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            raise UserError(f"--devices is {devices} and the launcher started {started} on this host; make them agree")
+        # A scheduler may show each task only its own GPU.
+        return [torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")]
+    if gpus and (devices or 0) > gpus:
+        raise UserError(f"--devices is {devices} and this host shows {gpus} GPUs; use --devices {gpus}")
+    count = devices or gpus or 1
+    if count > 1 and not can_be_sent(backbone):
+        reason = "other processes cannot import this backbone's `build`; define it at the top of a module"
+        if devices:
+            raise UserError(f"{reason}, or use devices=1")
+        log.warning(f"using one of the {gpus} GPUs, as {reason}")
+        count = 1
+    if count > shards > 0:
+        log.warning(f"a process takes whole shards, and this host has {shards} for its {count} devices")
+    count = max(1, min(count, shards))
+    return [torch.device("cuda", index) if gpus else torch.device("cpu") for index in range(count)]
+
+
+def workers_for(targets: list[torch.device]) -> int:
+    """Decoding processes for each device."""
+    cores = available_cores() // max(len(targets), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, min(_MOST_WORKERS_A_GPU, cores)) if targets[0].type == "cuda" else 1
+
+
+def on_devices(
+    work: Work, source: ShardSet, out: Path, share: Share, devices: list[torch.device], doing: str
+) -> WriteReport:
+    """A shard counts as finished if `out` holds a file of its name."""
+    if len(devices) == 1:
+        return _on_device(work, source, devices[0], share, None)
+    return in_processes(partial(_on_device, work), source, out, share, devices, doing)
+
+
+def _on_device(
+    work: Work, source: ShardSet, device: torch.device, share: Share, on_record: Callable[[], None] | None
+) -> WriteReport:
+    keep_freed_memory(device)
+    # Libraries put their workspaces on the current GPU, which would be the first one for every process.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return work(source, device, share, on_record)
+
+
+def in_processes(
+    work: Work, source: ShardSet, out: Path, share: Share, devices: list[torch.device], doing: str = "Extracting"
+) -> WriteReport:
     """The first failure ends all the processes, and is raised here. Finished shards stay, for the next attempt."""
     threads = {"OMP_NUM_THREADS": str(max(1, available_cores() // len(devices)))}
     records = {entry.name: entry.records for _, entry in source.shards}
@@ -75,7 +135,7 @@ def in_processes(work: Work, source: ShardSet, out: Path, share: Share, devices:
                 pipe.send((work, source.given_location, device, part))
             except OSError:
                 break  # It has died, which `_attend` reports.
-        for _ in with_progress(_attend(running, reports), f"Extracting on {len(devices)} devices", total):
+        for _ in with_progress(_attend(running, reports), f"{doing} on {len(devices)} devices", total):
             pass
     return _joined(reports)
 
@@ -115,7 +175,7 @@ def _attend(
                 raise message
             elif message not in logged:  # Every process gives the same warnings about the source.
                 logged.add(message)
-                logging.getLogger("vidlang").log(*message)
+                log.log(*message)
 
 
 def _joined(reports: list[WriteReport]) -> WriteReport:
