@@ -72,6 +72,7 @@ nav:
       - objectives.md
       - adding-a-model.md
   - Models:
+      - fidelity.md
       - models/univl.md
       - models/hero.md
       - models/vlm.md
