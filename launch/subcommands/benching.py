@@ -41,3 +41,18 @@ def _rows(report: BenchReport, stage: StageBench) -> list[tuple[str, str]]:
         ),
         ("largest that fits", f"--stages.{stage.stage}.groups_per_micro_batch {stage.largest_groups_per_micro_batch}"),
     ]
+
+
+def parameters_command(options: Any) -> None:
+    from pipeline.measuring.parameters import list_parts
+
+    parts = list_parts(options.recipe, options.shards, options.overrides, options.init, options.depth)
+    if options.json:
+        print(json.dumps({"parts": [asdict(part) for part in parts]}))
+        return
+    width = max(len(part.name) for part in parts)
+    print(f"{'part':{width}}{'parameters':>14}", *(f"{stage:>20}" for stage in parts[0].learning_rates))
+    for part in parts:
+        ends = (dict.fromkeys([rates[0], rates[-1]]) for rates in part.learning_rates.values())
+        cells = (" to ".join(f"{rate:.3g}" if rate else "frozen" for rate in both) for both in ends)
+        print(f"{part.name:{width}}{part.parameters:14,}", *(f"{cell:>20}" for cell in cells))

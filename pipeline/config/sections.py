@@ -107,10 +107,14 @@ class Stage:
     is in none trains in every step."""
     data: dict[str, Any] = field(default_factory=dict)
     """Keys of the `data` section that differ in this stage."""
+    layer_decay: float = 1.0
+    """Each transformer layer learns at this share of the rate of the layer above it."""
     groups_per_pass = alias_of("groups_per_micro_batch")
 
     def __post_init__(self) -> None:
         require_at_least(self, "a stage's ", steps=0, learning_rate=0, warmup=0, decay_to=0)
+        if not 0 < self.layer_decay <= 1:
+            raise UserError(f"a stage's layer_decay is {self.layer_decay}; give a share above 0 and at most 1")
         if self.warmup > 1:
             raise UserError(f"a stage's warmup is {self.warmup}; give it as a share of the stage's steps, up to 1")
 

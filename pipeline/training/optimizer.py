@@ -1,6 +1,7 @@
 """One fused Adam for every strategy, and its schedule."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,6 +15,8 @@ from pipeline.core.weights import MOMENTS
 from pipeline.distributed.gradients import FlatGradients
 
 _SO_LATE_THAT_BIAS_CORRECTION_IS_ONE = 1e9
+_NEW_PARTS = ("head", "added")
+_LAYER = re.compile(r"(.*\.layers)\.(\d+)\.")
 
 
 def learning_rate_at(stage: Stage, step: int, steps: int) -> float:
@@ -40,12 +43,32 @@ def scale_of(stage: Stage, parameter_name: str) -> float:
     return stage.learning_rate_scales[max(parts, key=len)] if parts else 1.0
 
 
+def rate_scales(network: nn.Module, stage: Stage) -> dict[str, float]:
+    """Each parameter's multiple of the stage's rate.
+
+    `layer_decay` counts down from the top of each stack of layers. What a part of the network holds before its first
+    stack, such as its embeddings, lies one layer below that stack.
+    """
+    names = [name for name, _ in network.named_parameters()]
+    places = {name: found for name in names if (found := _LAYER.match(name))}
+    heights = {found[1]: int(found[2]) + 1 for found in places.values()}
+    scales, below = {}, dict[str, int]()
+    for name in reversed(names):
+        part = name.partition(".")[0]
+        if found := places.get(name):
+            depth, below[part] = heights[found[1]] - 1 - int(found[2]), heights[found[1]]
+        else:
+            depth = below.get(part, 0)
+        scales[name] = scale_of(stage, name) * stage.layer_decay ** (0 if part in _NEW_PARTS else depth)
+    return scales
+
+
 def parameter_groups(network: nn.Module, config: OptimizerConfig, stage: Stage) -> list[dict[str, Any]]:
     """Trainable parameters by learning-rate scale and decay. Biases and norms, the vectors, do not decay."""
-    groups = defaultdict(list)
+    groups, scales = defaultdict(list), rate_scales(network, stage)
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            groups[scale_of(stage, name), config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+            groups[scales[name], config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
     return [{"params": members, "scale": scale, "weight_decay": decay} for (scale, decay), members in groups.items()]
 
 
