@@ -329,10 +329,25 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("--batch_size", type=PositiveInt, default=64, help="examples in a batch at most")
 
 
+def _parameters(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help=_RECIPE)
+    parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--init", help="for a fine-tuning recipe, the run or export that it starts from")
+    parser.add_argument("--depth", type=PositiveInt, default=2, help="how many names a part's path may have")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _index(parser: ArgumentParser) -> None:
+    _using(parser)
+    parser.add_argument("videos", nargs="+", help=_VIDEOS)
+    parser.add_argument("--out", required=True, help="the index's folder. Videos that it holds already are passed over")
+
+
 def _search(parser: ArgumentParser) -> None:
     _using(parser)
     parser.add_argument("query", help="what to look for")
-    parser.add_argument("videos", nargs="+", help=_VIDEOS)
+    parser.add_argument("videos", nargs="+", help=f"{_VIDEOS}, or an index")
     parser.add_argument("--top", type=PositiveInt, default=10, help="how many videos to list")
     parser.add_argument("--method", default="auto", choices=["auto", "embeddings", "pairs"], help="how to score")
 
@@ -400,8 +415,10 @@ _COMMANDS = {
     "launch": (_launch, "Submit a run to Slurm, or with `doctor` for its recipe, a check of the allocation"),
     "doctor": (_doctor, "Check the devices, kernels, collectives, store and checkpoints, and write a report"),
     "bench": (_bench, "Time a recipe's loader and model apart, and find the largest micro-batch that fits"),
+    "parameters": (_parameters, "List the parts of a recipe's network, with their sizes and learning rates"),
     "evaluate": (_evaluate, "Score a run or an export"),
     "compare": (_compare, "Pre-train, fine-tune and score several models under one plan, and write a report"),
+    "index": (_index, "Embed some videos once, so that `search` need not read them"),
     "search": (_search, "Find the videos that best match a text"),
     "caption": (_caption, "Write a caption for each video"),
     "export": (_export, "Write a run's model as safetensors with its config, tokeniser and model card"),

@@ -225,6 +225,18 @@ def run_compare(options: Any) -> int:
     return compare_command(options)
 
 
+def run_index(options: Any) -> None:
+    from launch.subcommands.using import index_command
+
+    index_command(options)
+
+
+def run_parameters(options: Any) -> None:
+    from launch.subcommands.benching import parameters_command
+
+    parameters_command(options)
+
+
 def run_search(options: Any) -> None:
     from launch.subcommands.using import search_command
 

@@ -181,6 +181,8 @@ CHECKS: dict[str, Callable[[Any], None]] = {
     "fetch": _fetch,
     "bench": _bench,
     "evaluate": _evaluate,
+    "parameters": _bench,
+    "index": _search,
     "search": _search,
     "caption": _caption,
     "compare": _compare,

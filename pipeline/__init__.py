@@ -13,6 +13,7 @@ _PUBLIC = {
     "corpus.transcription": ["transcribe"],
     "corpus.curation": ["curate"],
     "hub.importing": ["import_checkpoint"],
+    "hub.search_index": ["SearchIndex"],
     "inference": ["Model", "load"],
     "layers.kernels.masks": ["AttentionMask"],
     "layers.embeddings": ["PositionEmbeddings", "TextEncoder"],

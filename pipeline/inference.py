@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+import time
+from collections.abc import Callable, Container, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,13 +15,18 @@ from torch import Tensor
 from datamodules.batches.video_files import VideoFiles
 from datamodules.core.errors import UserError
 from datamodules.core.lazy import lazy
+from datamodules.core.progress import with_progress
 from datamodules.evaluation_data import read_records
 from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet
+from datamodules.shards.stored import StoredRecord
 from pipeline.config.task import FineTuning
 from pipeline.core.devices import inferring, pick_device
+from pipeline.core.naming import is_index
 from pipeline.core.readiness import warning_if_untrained
 from pipeline.hub.exporting import Location, find_model
+from pipeline.hub.search_index import Found as Found
+from pipeline.hub.search_index import SearchIndex
 from pipeline.models.common.base import Network
 from pipeline.models.common.downstream import Seen
 from pipeline.models.common.saved_model import SavedModel
@@ -34,9 +41,9 @@ Videos = Location | Sequence[Location] | ShardSet
 """Video or picture files, a folder of them, or shards."""
 
 
-class Found(NamedTuple):
-    video: str
-    score: float
+PART_VIDEOS = 2**15
+_PART_SECONDS = 600
+"""The most work that a kill may cost an index."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,37 @@ class Model(SavedModel):
         """`(texts, videos)`, higher for a better match. `method` is `embeddings` or `pairs`."""
         return torch.stack([column for _, column in self._scored(texts, videos, method, None)], 1)
 
+    def index(self, videos: Videos, out: Location, skipped: list[Problem] | None = None) -> int:
+        """Add the videos that it lacks to the search index in `out`, or to a new one. Returns how many those were."""
+        self._matcher.method(EMBEDDINGS)
+        index = SearchIndex.for_weights(out, self.digest)
+        before, since, waiting = len(index), time.monotonic(), {}
+        embedded = self._stream(videos, "retrieval", self._matcher.clip_embeddings, skipped, set(index.names()))
+        with closing(embedded), closing(with_progress(embedded, "Indexing", None, transient=True)) as results:
+            for name, embedding in results:
+                waiting[name] = embedding
+                if len(waiting) == PART_VIDEOS or time.monotonic() - since > _PART_SECONDS:
+                    index.add(list(waiting), torch.stack(list(waiting.values())).numpy())
+                    since, waiting = time.monotonic(), {}
+        if waiting:
+            index.add(list(waiting), torch.stack(list(waiting.values())).numpy())
+        return len(index) - before
+
     def search(
-        self, query: str, videos: Videos, top: int = 10, method: str = "auto", skipped: list[Problem] | None = None
+        self,
+        query: str,
+        videos: Videos | SearchIndex,
+        top: int = 10,
+        method: str = "auto",
+        skipped: list[Problem] | None = None,
     ) -> list[Found]:
-        """The best matches, best first."""
+        """The best matches, best first. `videos` may be a search index, or its folder."""
+        if isinstance(videos, str | os.PathLike) and is_index(videos):
+            videos = SearchIndex(videos)
+        if isinstance(videos, SearchIndex):
+            if method not in ("auto", EMBEDDINGS):
+                raise UserError(f"an index holds only embeddings; leave out the method {method}, or name the videos")
+            return videos.made_by(self.digest).nearest(self.embed_texts(query)[0].numpy(), top)
         found = [Found(name, float(score)) for name, score in self._scored(query, videos, method, skipped)]
         return sorted(found, key=lambda one: -one.score)[:top]
 
@@ -97,6 +131,19 @@ class Model(SavedModel):
         compute: Callable[[Network, list[Seen]], Any],
         skipped: list[Problem] | None = None,
     ) -> list[tuple[str, Any]]:
+        results = list(self._stream(videos, task, compute, skipped))
+        if skipped and not results:
+            raise UserError(f"cannot use {skipped[0].key}: {skipped[0].reason}")
+        return results
+
+    def _stream(
+        self,
+        videos: Videos,
+        task: str,
+        compute: Callable[[Network, list[Seen]], Any],
+        skipped: list[Problem] | None,
+        known: Container[str] = (),
+    ) -> Generator[tuple[str, Any], None, None]:
         shards = videos if isinstance(videos, ShardSet) else VideoFiles.of(videos)
         model = reading_any(self, shards) if shards is videos else self._for_files
         try:
@@ -108,24 +155,21 @@ class Model(SavedModel):
             raise UserError(f"{needs}, so `vidlang prepare` the videos first. Then: {error}") from error
         network = self._network(model)
 
-        def read(_: int, stored: Any) -> list[_Video]:
+        def read(_: int, stored: StoredRecord) -> list[_Video]:
+            if (stored.record.video_id if shards is videos else stored.key) in known:  # A file is not even opened.
+                return []
             return [_Video(stored.record.video_id, viewer.see(stored, [(0.0, stored.record.duration)], None))]
 
-        results: list[tuple[str, Any]] = []
         problems = [] if skipped is None else skipped
-        with (
-            closing(read_records(shards, read, range(len(shards)), self.workers)) as clips,
-            inferring(pick_device(self.device)),
-        ):
+        with closing(read_records(shards, read, range(len(shards)), self.workers)) as clips:
             for batch in batches_of(readable(clips, problems)):
                 if problems and skipped is None:
                     break
-                results += zip(
-                    (one.name for one in batch), compute(network, [one.seen[0] for one in batch]), strict=True
-                )
-        if not results or (problems and skipped is None):
+                with inferring(pick_device(self.device)):
+                    results = compute(network, [one.seen[0] for one in batch])
+                yield from zip((one.name for one in batch), results, strict=True)
+        if problems and skipped is None:
             raise UserError(f"cannot use {problems[0].key}: {problems[0].reason}")
-        return results
 
     def _network(self, model: SavedModel) -> Network:
         if (key := model.spec.has_backbone) not in self._networks:

@@ -1,4 +1,4 @@
-"""`evaluate`, `search` and `caption`: the commands that use a trained model."""
+"""`evaluate`, `index`, `search` and `caption`: the commands that use a trained model."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from datamodules.core.errors import UserError
 from datamodules.core.files import json_text
 from launch.processes.local import run_ranks
+from pipeline.core.naming import is_index
 
 if TYPE_CHECKING:
     from datamodules.shards.format.writer import Problem
@@ -68,6 +69,18 @@ def result_table(result: Result) -> str:
     return "\n".join([*lines, f"Chance is {result.baseline}."])
 
 
+def index_command(options: Any) -> None:
+    from pipeline.hub.search_index import SearchIndex
+
+    skipped: list[Problem] = []
+    added = _model(options).index(videos_of(options), options.out, skipped)
+    _warn_of(skipped, "read")
+    if not (total := len(SearchIndex(options.out))):
+        raise UserError(f"none of the videos could be read, so {options.out} is empty")
+    facts = {"added": added, "videos": total, "unreadable": [*map(asdict, skipped)]}
+    print(json_text(facts) if options.json else f"Added {added} videos to {options.out}, which now has {total}")
+
+
 def search_command(options: Any) -> None:
     skipped: list[Problem] = []
     found = _model(options).search(options.query, videos_of(options), options.top, options.method, skipped)
@@ -92,6 +105,8 @@ def videos_of(options: Any) -> Any:
     from datamodules.shards.shardset import ShardSet
 
     first, *others = options.videos
+    if not others and is_index(first):
+        return first
     return ShardSet(first) if not others and (Path(first) / MANIFEST_NAME).is_file() else options.videos
 
 

@@ -8,12 +8,17 @@ from datamodules.core.errors import UserError
 
 WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME = "model.safetensors", "config.json", "tokenizer.json"
 """The files of an export."""
-RESULT_NAME = "result.json"
+RESULT_NAME, INDEX_NAME = "result.json", "index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def is_hub_name(path: str) -> bool:
     return bool(_HUB_NAME.fullmatch(path)) and not Path(path).parent.exists()
+
+
+def is_index(path: str | os.PathLike[str]) -> bool:
+    """A folder of videos may have a file of that name too."""
+    return (file := Path(path, INDEX_NAME)).is_file() and b'"vidlang-search-index"' in file.read_bytes()
 
 
 def is_lightning_checkpoint(path: str) -> bool:

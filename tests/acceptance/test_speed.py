@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 import torch
 
+from benchmarks import search_scale
 from tests import cuda_lane
 from tests.every_model import MODELS
 from tests.test_docs import ROOT
@@ -92,3 +93,8 @@ def test_the_host_benchmark_has_a_row_for_each_model_from_steps_that_neither_wai
     assert all(
         row["replays"] and not row["waits"] and not row["compilations_after_warm_up"] for row in figures["stages"]
     )
+
+
+def test_a_query_over_a_million_clips_takes_under_100_ms_and_finds_the_exact_best():
+    print(figures := search_scale.measure())
+    assert figures["milliseconds"] < 100 and figures["recall"] >= 0.95

@@ -30,6 +30,7 @@ from pipeline.corpus.curation.view import CurationReport, write_view
 from pipeline.corpus.extraction.command import extract
 from pipeline.corpus.extraction.processes import devices_for, on_devices, workers_for
 from pipeline.corpus.extraction.storing import digest_of, inputs_digest, require_joinable
+from pipeline.hub.exporting import find_model
 
 log = logging.getLogger("vidlang")
 
@@ -74,7 +75,7 @@ def curate(
     for one in (source, *tests):
         one.require_whole()
     is_public = name != NO_SCORER and scorers.is_image_text(name)
-    label = name if name == NO_SCORER else weights_label(name) if is_public else scorers.export_label(name)
+    label = name if name == NO_SCORER else weights_label(name) if is_public else find_model(name).model().digest
     settings = asdict(criteria) | {"scorer": label, "test_shards": [inputs_digest(test) for test in tests]}
     root = out / MEASUREMENTS_NAME if measurements is None else Path(measurements)
     if _is_finished(out, root, settings | {"inputs": inputs_digest(source)}):

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
-import xxhash
 
 from datamodules.batches.clip_readers import FeatureReader, Span
 from datamodules.core.errors import UserError
@@ -45,14 +44,6 @@ def is_image_text(name: str) -> bool:
     with suppress(OSError, ValueError, TypeError):
         return "model_type" in json.loads(Path(folder, naming.CONFIG_NAME).read_bytes())
     return False
-
-
-def export_label(name: str) -> str:
-    """A run's newest weights change under one name."""
-    digest = xxhash.xxh3_64()
-    for _, tensor in sorted(find_model(name).model().weights.items()):
-        digest.update(tensor.contiguous().numpy().tobytes())
-    return f"xxh3:{digest.hexdigest()}"
 
 
 def stream_of(name: str, shards: ShardSet) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones import rebuild_backbone
 from pipeline.config.parsing import parse_section
@@ -89,6 +90,16 @@ class SavedModel:
         if self.text is None:
             raise UserError("these weights were imported without a tokeniser; import them again with --tokenizer NAME")
         return self.text
+
+    @lazy
+    def digest(self) -> str:
+        """The same for the same weights, wherever they are kept."""
+        from xxhash import xxh3_64
+
+        digest = xxh3_64()
+        for _, tensor in sorted(self.weights.items()):
+            digest.update(tensor.contiguous().numpy().tobytes())
+        return f"xxh3:{digest.hexdigest()}"
 
     def build(self) -> Network:
         """A new network with these weights, in evaluation mode."""
