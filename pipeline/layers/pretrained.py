@@ -139,7 +139,7 @@ class TextWeights:
                     f"model.text_weights {name} is a {config.model_type} model with {activation} activations; "
                     f"choose one of these families with gelu: {', '.join(FAMILIES)}"
                 )
-            model, loading = transformers.AutoModelForMaskedLM.from_pretrained(
+            model, loading = transformers.AutoModelForPreTraining.from_pretrained(
                 name, output_loading_info=True, trust_remote_code=False
             )
         # `transformers` fills what a file lacks with random values; those must not pass for pre-trained ones.

@@ -9,8 +9,23 @@ model:
   feedforward_width: 3072
   text_layers: 12
   video_layers: 1
-video: {backbone: resnet152+r2plus1d_18, size: 224, window: 16, rate: 1, max_frames: 100}
-data: {dense_captions: auto, min_window: 3, max_window: 8, word_mask_rate: 0.2}
+  label_smoothing: 0.1
+  frame_dropout: false
+  pretrained_match_head: true
+video: {backbone: resnet152+r2plus1d_18, size: 224, window: 16, rate: 1, max_frames: 100, long_clips: spread}
+data:
+  min_window: 3
+  max_window: 8
+  caption_tokens: 13
+  repeats_cut_from: earlier
+  centre_frames: rounded_up
+  dense_captions: auto
+  dense_sampling: pooled
+  word_mask_rate: 0.2
+  always_mask: true
+  mask_task: true
+  mlm_on_mismatched: true
+  same_video_overlap: true
 optimizer: {name: bertadam, max_gradient_norm: 1}
 stages:
   pretraining:

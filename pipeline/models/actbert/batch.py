@@ -15,7 +15,7 @@ from datamodules.core.lazy import lazy
 from datamodules.shards.stored import StoredRecord
 from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.kernels.packing import Packing, pack
-from pipeline.models.actbert.config import ActBERTData
+from pipeline.models.actbert.config import ActBERTData, GlobalRegion
 from pipeline.models.actbert.layout import Tangle
 from pipeline.models.actbert.reader import RegionClipReader
 from pipeline.models.common.base import Collator
@@ -54,13 +54,16 @@ class RegionInputs:
     packing: Packing
 
     @classmethod
-    def of(cls, clips: Sequence[Regions], hidden: Sequence[np.ndarray] | None = None) -> RegionInputs:
+    def of(
+        cls, clips: Sequence[Regions], hidden: Sequence[np.ndarray] | None = None, mean_of: GlobalRegion = "shown"
+    ) -> RegionInputs:
         features, boxes = [], []
         for number, regions in enumerate(clips):
             shown = np.ones(len(regions.boxes), dtype=bool) if hidden is None else ~hidden[number]
             seen = regions.features * shown[:, None]
             # A mean that took in a hidden region would give its feature away.
-            features.append(np.vstack([seen.sum(0) / max(1, shown.sum()), seen], dtype=np.float32))
+            counted = shown.sum() if mean_of == "shown" else len(shown)
+            features.append(np.vstack([seen.sum(0) / max(1, counted), seen], dtype=np.float32))
             boxes.append(np.vstack([WHOLE_FRAME, regions.boxes], dtype=np.float32))
         return cls(pack(features)[0], *pack(boxes))
 
@@ -117,9 +120,12 @@ class ActBERTCollator(Collator):
         used, text_of = np.unique(source, return_inverse=True)
         ids, text = pack([samples[number].masked_ids for number in used])
         video, frames = pack([sample.video for sample in samples])
-        regions = RegionInputs.of([s.regions for s in samples], [s.hidden_regions for s in samples])
-        # A mismatched pair's text is masked like the rest, or masks would give the match away, but predicts no words.
-        words = [samples[number].selected_words & (number == pair) for pair, number in enumerate(source)]
+        regions = RegionInputs.of(
+            [s.regions for s in samples], [s.hidden_regions for s in samples], self.data.global_region
+        )
+        # A mismatched text is masked even if it predicts no words, or masks would give the match away.
+        predicts = (source == own) | self.data.mlm_on_mismatched
+        words = [samples[number].selected_words & predicts[pair] for pair, number in enumerate(source)]
         actions = [sample.selected_actions & (sample.action_labels != _NO_VERB) for sample in samples]
         return ActBERTBatch(
             ids=ids,

@@ -1,12 +1,18 @@
-"""The `model` and `data` sections of an ActBERT recipe. The defaults are the paper's."""
+"""The `model` and `data` sections of an ActBERT recipe.
+
+The defaults are PaddleVideo's, except for `action_classes`, `global_region` and `mlm_on_mismatched`. `actbert/paper`
+sets those.
+"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.sections import require_at_least, require_shares
 
 PUBLISHED_REGION_FEATURE_WIDTH, PUBLISHED_REGION_CLASSES = 2048, 1601
+GlobalRegion = Literal["shown", "all"]
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,8 @@ class ActBERTData:
     actions: str = "auto"
     """Likewise for the labels of masked actions, where "tiny" mines the captions for verbs."""
     max_regions: int = 36
+    global_region: GlobalRegion = "shown"
+    """The regions that its mean counts. With "all", hidden ones count as zeros."""
     max_tokens: int = 36
     min_clip_seconds: float = 5.0
     """A shorter caption absorbs its neighbours."""
@@ -74,6 +82,7 @@ class ActBERTData:
     action_mask_rate: float = 0.15
     region_mask_rate: float = 0.15
     mismatch_rate: float = 0.5
+    mlm_on_mismatched: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(self, "data.", max_regions=1, max_tokens=3, min_clip_seconds=0)

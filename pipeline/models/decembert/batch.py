@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from datamodules.batches.clips import Clip
-from datamodules.core.record import Record
 from datamodules.shards.stored import StoredRecord
 from pipeline.layers.joining import Joint
 from pipeline.layers.kernels.masks import AttentionMask
@@ -38,6 +37,17 @@ class Sample:
     """If it is to get another video's narration, the number that picks one."""
     elsewhere: MaskedText | None
     """If it is to get another window of its own video, that one."""
+    task_tokens: int = 0
+    """How many of the narration's last tokens are the task name."""
+
+    def narration_from(self, other: Sample) -> MaskedText:
+        """The other's captions with this one's task name. The other's name would give a mismatch away."""
+        if other is self:
+            return self.narration
+        theirs, own = other.narration, self.narration
+        captions, task = slice(len(theirs.ids) - other.task_tokens), slice(len(own.ids) - self.task_tokens, None)
+        sides = (theirs.ids, own.ids), (theirs.masked_ids, own.masked_ids), (theirs.selected, own.selected)
+        return MaskedText(*(np.concatenate([first[captions], second[task]]) for first, second in sides))
 
 
 @dataclass(frozen=True)
@@ -85,38 +95,40 @@ class DeCEMBERTCollator(Collator):
 
     def sample(self, stored: StoredRecord, rng: np.random.Generator) -> Sample:
         data, record = self.data, stored.record
-        window = draw_window(record, data, rng)
-        (clip,) = replace(self.reader, data=data).read(stored, [window.span], rng)
-        narration, words = self._narration(window.captions, record, rng)
+        window, reader = draw_window(record, data, rng), replace(self.reader, data=data)
+        (clip,) = reader.read(stored, [window.span], rng)
+        task = self._task_name(record.labels)
+        narration, words = self._narration(window.captions, task, rng)
         if len(words) == 1:
             captions = np.array_split(words[0], 3)  # With no neighbours, its thirds stand for the three captions.
         else:
             captions = [words[0][:0], *words, words[0][:0]][window.centre : window.centre + 3]
         centre = window.captions[window.centre]
-        focus = Focus(self.reader.frames_within((centre.start, centre.end), window.span, record.duration), captions)
+        focus = Focus(reader.frames_within((centre.start, centre.end), window.span, record.duration), captions)
 
         mismatch, elsewhere = draw_mismatch(data.mismatch_rate if "match" in self.objectives else 0, rng), None
         if mismatch is not None and window.elsewhere and rng.random() < data.same_video_rate:
-            mismatch, elsewhere = None, self._narration(window.elsewhere, record, rng)[0]
+            mismatch, elsewhere = None, self._narration(window.elsewhere, task, rng)[0]
         ids = clip.dense_ids(self.tokenizer)
         dense = self._masked(ids, np.flatnonzero(ids != self.tokenizer.sep_id), rng)
-        return Sample(stored.key, clip.video, dense, narration, focus, mismatch, elsewhere)
+        return Sample(stored.key, clip.video, dense, narration, focus, mismatch, elsewhere, len(task))
 
     def collate(self, groups: list[list[Sample]]) -> DeCEMBERTBatch:
         samples = [sample for group in groups for sample in group]
         own = np.arange(len(samples))
         text_of = mismatched_texts([s.mismatch for s in samples], [s.key for s in samples], len(groups))
         matched = (text_of == own) & np.array([sample.elsewhere is None for sample in samples])
-        narration = [s.elsewhere or samples[number].narration for s, number in zip(samples, text_of, strict=True)]
+        narration = [s.elsewhere or s.narration_from(samples[n]) for s, n in zip(samples, text_of, strict=True)]
         video, frames = pack([sample.video for sample in samples])
         counts, dense = [len(s.video) for s in samples], [s.dense.masked_ids for s in samples]
         sequences = Sequences.of(counts, dense, [text.masked_ids for text in narration], own)
 
-        # Mismatched pairs are masked like the rest, or masks would give the match away, but predict no words.
+        # Mismatched pairs are masked even if they predict no words, or masks would give the match away.
         selected, labels, focuses = [], [], []
         for sample, text, is_matched in zip(samples, narration, matched, strict=True):
             no_words = np.zeros(len(sample.video), dtype=bool)
-            selected.append(np.concatenate([no_words, sample.dense.selected, text.selected]) & is_matched)
+            predicts = is_matched or self.data.mlm_on_mismatched
+            selected.append(np.concatenate([no_words, sample.dense.selected, text.selected]) & predicts)
             labels.append(np.concatenate([no_words, sample.dense.ids, text.ids]))
             captions = [words + len(sample.video) + len(sample.dense.ids) for words in sample.focus.captions]
             focuses.append(Focus(sample.focus.frames, captions) if is_matched else None)
@@ -126,20 +138,29 @@ class DeCEMBERTCollator(Collator):
         words, matches = Targets.at(selected, labels, len(groups)), Targets.for_samples(matched, len(groups))
         return DeCEMBERTBatch(video, AttentionMask.full(frames), sequences, words, matches, blocks)
 
+    def _task_name(self, labels: Mapping[str, object]) -> np.ndarray:
+        """`words [SEP]`, or nothing."""
+        if not self.data.task_label or (task := labels.get(self.data.task_label)) in (None, ""):
+            return np.zeros(0, dtype=np.int64)
+        return self.tokenizer.sentence(str(task), self.data.caption_tokens + 1)[1:]
+
     def _narration(
-        self, captions: list[Clip], record: Record, rng: np.random.Generator
+        self, captions: list[Clip], task: np.ndarray, rng: np.random.Generator
     ) -> tuple[MaskedText, list[np.ndarray]]:
         """`[CLS]`, then `words [SEP]` for each caption and the task name; and where each caption's words lie."""
         data, tokenizer = self.data, self.tokenizer
         most = data.max_tokens if len(captions) == 1 else data.caption_tokens + 1
-        parts = [tokenizer.sentence(text, most)[1:] for text in without_repeats([c.text for c in captions])]
+        texts = without_repeats([caption.text for caption in captions], data.repeats_cut_from)
+        parts = [tokenizer.sentence(text, most)[1:] for text in texts]
         ends = np.cumsum([len(part) for part in parts])
         words = [np.arange(end - len(part) + 1, end) for part, end in zip(parts, ends, strict=True)]
-        if data.task_label and (task := record.labels.get(data.task_label)) not in (None, ""):
-            parts.append(tokenizer.sentence(str(task), data.caption_tokens + 1)[1:])
-        return self._masked(np.concatenate([np.array([tokenizer.cls_id]), *parts]), np.concatenate(words), rng), words
+        ids = np.concatenate([np.array([tokenizer.cls_id]), *parts, task])
+        maskable = [*words, np.arange(ends[-1] + 1, len(ids) - 1)] if data.mask_task else words
+        return self._masked(ids, np.concatenate(maskable), rng), words
 
     def _masked(self, ids: np.ndarray, words: np.ndarray, rng: np.random.Generator) -> MaskedText:
         selected, tokenizer = np.zeros(len(ids), dtype=bool), self.tokenizer
         selected[words] = rng.random(len(words)) < (self.data.word_mask_rate if "mlm" in self.objectives else 0)
+        if self.data.always_mask:
+            return MaskedText(ids, np.where(selected, tokenizer.mask_id, ids), selected)
         return MaskedText(ids, corrupt_tokens(ids, selected, tokenizer.mask_id, range(tokenizer.size), rng), selected)

@@ -4,6 +4,7 @@ Departures from the authors' code are listed in docs/models/decembert.md.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.layers.embeddings import PositionEmbeddings, TextEncoder
 from pipeline.layers.heads import TiedHead
 from pipeline.layers.kernels.masks import AttentionMask
-from pipeline.layers.pretrained import TextWeights
+from pipeline.layers.pretrained import TextWeights, module_keys, translate
 from pipeline.layers.runtime.execution import count_flops
 from pipeline.layers.runtime.stacks import StackInputs, run_stack
 from pipeline.layers.transformer import Attention, Encoder, FeedForward, Layer, LayerNorm
@@ -20,7 +21,6 @@ from pipeline.models.common.pairs import Pairs, PairStates
 from pipeline.models.common.scoring import RanksByMatch
 from pipeline.models.decembert.batch import NARRATION_TYPE, DeCEMBERTBatch, Sequences
 from pipeline.models.decembert.config import DeCEMBERTConfig
-from pipeline.objectives.completion import word_loss
 from pipeline.objectives.constrained_attention import AttentionBlocks, caption_attention, constrained_attention_loss
 from pipeline.objectives.one_hot import one_hot_loss
 
@@ -33,7 +33,8 @@ class VideoEncoder(nn.Module):
             nn.Linear(feature_width, config.projection_width),
             nn.Linear(config.projection_width, config.width),
         )
-        self.placement = PositionEmbeddings(config, config.video_positions, types=1)
+        embedding = config if config.frame_dropout else replace(config, dropout=0.0)
+        self.placement = PositionEmbeddings(embedding, config.video_positions, types=1)
         self.encoder = Encoder(config, config.video_layers)
 
     def forward(self, features: Tensor, frames: AttentionMask) -> Tensor:
@@ -86,7 +87,8 @@ class DeCEMBERT(RanksByMatch):
         states, attention = self.encode(frame_states, batch.sequences, blocks)
         losses = {}
         if "mlm" in objectives:
-            losses["mlm"] = word_loss(self.word_head, states, batch.words)
+            words, smoothing = batch.words, self.config.label_smoothing
+            losses["mlm"] = words.group_means(self.word_head(words.select(states), words.labels, smoothing))
         if "match" in objectives:
             logits = self.match_head(batch.sequences.joint.mask.queries.mean(states)).float()
             losses["match"] = one_hot_loss(logits, batch.matches)
@@ -125,6 +127,9 @@ class DeCEMBERT(RanksByMatch):
 
     def load_text_weights(self, weights: TextWeights) -> None:
         weights.initialise(self.bert, self.word_head)
+        if self.config.pretrained_match_head:  # Not strict: only the BERT family has these, and not every file.
+            keys = module_keys("0", "pooler.dense") | module_keys("2", "cls.seq_relationship")
+            self.match_head.load_state_dict(translate(weights.tensors, keys), strict=False)
 
     def work(self, batch: DeCEMBERTBatch, objectives: Collection[str]) -> Work:
         config, mask = self.config, batch.sequences.joint.mask

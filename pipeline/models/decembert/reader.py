@@ -49,8 +49,10 @@ class DescribedClipReader:
         ]
 
     def frames_within(self, part: Span, span: Span, duration: float) -> np.ndarray:
-        """The places, among the frames of `span`, of those that overlap `part`."""
+        """The places, among the frames of `span`, of those that belong to `part`."""
         rows, rate = self.video.grid.rows(span, duration), self.video.grid.rate
+        if self.data.centre_frames == "rounded_up":
+            return np.flatnonzero((rows >= np.ceil(part[0] * rate)) & (rows <= np.ceil(part[1] * rate)))
         return np.flatnonzero((rows + 1 > part[0] * rate) & (rows < part[1] * rate))
 
     def _dense_captions(self, stored: StoredRecord, span: Span, rng: np.random.Generator | None) -> list[str]:
@@ -59,6 +61,10 @@ class DescribedClipReader:
         for caption in without_captions(self.dense.read(stored, span), stored.record) if self.dense else []:
             by_time.setdefault(caption.start or 0.0, []).append(caption.text)
         frames, most = [by_time[time] for time in sorted(by_time)], self.data.dense_frames
+        if rng and self.data.dense_sampling == "pooled":
+            pool = list(dict.fromkeys(text for texts in frames for text in texts))
+            count = self.data.dense_captions_per_frame * min(len(frames), most)
+            return [pool[number] for number in rng.permutation(len(pool))[:count]]
         if len(frames) > most:
             spread = (np.arange(most) + 0.5) * len(frames) / most
             frames = [frames[int(n)] for n in (np.sort(rng.choice(len(frames), most, False)) if rng else spread)]

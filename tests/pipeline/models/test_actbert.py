@@ -14,6 +14,7 @@ from pipeline.models.actbert.architecture import ActBERTArchitecture
 from pipeline.models.actbert.batch import RegionInputs
 from pipeline.models.actbert.network import ActBERT
 from pipeline.models.common.pairs import Pairs
+from pipeline.training.optimizer import Adam, learning_rate_at, parameter_groups
 from tests.every_model import SHORT, Bench, ShortRun, balanced_accuracy, learned, outputs_of, with_streams
 from tests.support import curve
 
@@ -89,6 +90,17 @@ def test_each_loss_is_its_formula_on_the_model_written_out(bench):
     losses = network(collator.collate([samples]), OBJECTIVES).by_group
     means = {name: torch.stack(terms).mean()[None] for name, terms in expected.items()}
     torch.testing.assert_close(losses, means, rtol=1e-4, atol=1e-4)
+
+
+def test_the_papers_mismatched_pairs_predict_the_words_of_the_text_that_they_got(bench):
+    collator = bench.collator(**MORE, mlm_on_mismatched=pipeline.load_recipe("actbert/paper").data.mlm_on_mismatched)
+    first, second = (replace(sample, mismatch=0.0) for sample in bench.groups(collator, 12)[0][3:5])
+    batch = collator.collate([[first, second]])
+    ids, selected = np.append(second.ids, first.ids), np.append(second.selected_words, first.selected_words)
+    assert batch.matches.labels.all() and selected.any()
+    assert np.array_equal(batch.words.rows, np.flatnonzero(selected)) and np.array_equal(
+        batch.words.labels, ids[selected]
+    )
 
 
 def test_hidden_actions_and_regions_cannot_leak_even_through_the_global_region(bench):
@@ -170,6 +182,26 @@ def test_the_paper_recipe_has_the_derived_size():
     with torch.device("meta"):
         network = ActBERT(pipeline.load_recipe("actbert/paper").model, 30522, 2048)
     assert sum(parameter.numel() for parameter in network.parameters()) == pytest.approx(206e6, rel=0.03)
+
+
+def test_the_paper_recipe_has_paddlevideos_action_classes_and_plain_adam():
+    recipe = pipeline.load_recipe("actbert/paper")
+    with torch.device("meta"):
+        assert ActBERT(recipe.model, 30522, 2048).action_head.output.out_features == 700
+    stage = recipe.stages["pretraining"]
+    assert {learning_rate_at(stage, step, stage.steps) for step in (0, 1000, stage.steps - 1)} == {1e-5}
+
+    ours, theirs = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+    optimizer = Adam(parameter_groups(ours, recipe.optimizer, stage), recipe.optimizer)
+    plain = torch.optim.Adam(theirs.parameters(), lr=0.1)
+    theirs.load_state_dict(ours.state_dict())
+    for step, gradient in enumerate([1e-7, 50.0, -2.0]):  # The first shows the epsilon, and the others any clipping.
+        ours.weight.grad, theirs.weight.grad = torch.full((2, 1, 1), gradient)
+        optimizer.begin_step(step, 0.1)
+        optimizer.clip(optimizer.gradient_norm())
+        optimizer.step()
+        plain.step()
+    torch.testing.assert_close(ours.weight, theirs.weight)
 
 
 @pytest.mark.acceptance
