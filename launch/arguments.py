@@ -374,10 +374,12 @@ def _export(parser: ArgumentParser) -> None:
 
 def _import(parser: ArgumentParser) -> None:
     parser.add_argument("model", help="the architecture, such as univl")
-    parser.add_argument("checkpoint", help="the authors' PyTorch or safetensors file")
+    parser.add_argument("checkpoint", help="the authors' PyTorch or safetensors file, or VATT's TensorFlow checkpoint")
     parser.add_argument("--out", required=True, help="the folder to write an export to")
     parser.add_argument("--heads", type=PositiveInt, help="attention heads (one for each 64 of width)")
-    parser.add_argument("--tokenizer", help="the Hugging Face model or folder whose vocabulary the weights use")
+    parser.add_argument(
+        "--tokenizer", help="the Hugging Face model or folder whose vocabulary the weights use, or VATT's file of words"
+    )
     parser.add_argument("--allow_missing", action="store_true", help="start tensors that the file lacks at random")
 
 

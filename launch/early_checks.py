@@ -159,7 +159,8 @@ def _export(options: Any) -> None:
 
 
 def _import(options: Any) -> None:
-    naming.require_weights_file(Path(options.checkpoint))
+    if not naming.tensorflow_prefix(Path(options.checkpoint)):
+        naming.require_weights_file(Path(options.checkpoint))
     with suppress(ImportError):
         find_sections(options.model)
     _export_folder(Path(options.out))

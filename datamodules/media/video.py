@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -32,16 +32,23 @@ class Video(ABC):
     info: VideoInfo
 
     def frames_at(
-        self, times: Sequence[float] | np.ndarray, size: int, crop: tuple[float, float] = (0.5, 0.5)
+        self,
+        times: Sequence[float] | np.ndarray,
+        size: int,
+        crop: tuple[float, float] = (0.5, 0.5),
+        stretch: float = 1.0,
     ) -> np.ndarray:
         """The frame on screen at each time, as uint8 RGB `(len(times), size, size, 3)`.
 
         Times are in seconds, in any order; those outside the video give its first or last frame. The short side is
-        scaled to `size`, and `crop` places the square: (0, 0) is top left and (1, 1) bottom right.
+        scaled to `size`, and `crop` places the square: (0, 0) is top left and (1, 1) bottom right. Before that, the
+        picture's width is multiplied by `stretch`.
         """
         if not all(0 <= offset <= 1 for offset in crop):
             raise ValueError(f"crop offsets must lie between 0 and 1, not {crop}")
-        width, height = scaled_size(self.info, size)
+        if not stretch > 0:
+            raise ValueError(f"stretch must be positive, not {stretch}")
+        width, height = scaled_size(replace(self.info, width=max(1, round(self.info.width * stretch))), size)
         return self._squares(
             times, size, width, height, round(crop[0] * (width - size)), round(crop[1] * (height - size))
         )

@@ -47,6 +47,14 @@ def require_weights_file(path: str | Path) -> None:
         raise UserError(f"there is no weights file {path}; check the path")
 
 
+def tensorflow_prefix(path: Path) -> Path | None:
+    """The name that a TensorFlow checkpoint's files share, if `path` is that name or one of those files."""
+    if path.is_file():
+        match = re.fullmatch(r"(.+)\.(index|data-\d+-of-\d+)", path.name)
+        return path.with_name(match[1]) if match else None
+    return path if Path(f"{path}.index").is_file() else None
+
+
 def require_no_export(folder: Path) -> None:
     _require_none_of(folder, WEIGHTS_NAME, CONFIG_NAME, TOKENIZER_NAME)
 

@@ -11,14 +11,14 @@ import torch
 
 from datamodules.core.errors import UserError
 from datamodules.shards.format.manifest import Extractor
+from pipeline.config.parsing import flatten
 from pipeline.core.devices import seeded
-from pipeline.core.weights import load_matching, read_foreign_weights
+from pipeline.core.weights import load_matching
 from pipeline.hub.exporting import write_export
 from pipeline.layers.pretrained import translate
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import ModelSpec, SavedModel
 from pipeline.models.common.video_input import AUTHORS_WEIGHTS, pixel_input
-from pipeline.tokenizer import TextTokenizer
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ def import_checkpoint(
     tokenizer: str | None = None,
     allow_missing: bool = False,
 ) -> ImportReport:
-    """Convert a PyTorch or safetensors file. A `config.json` beside it gives the sizes that shapes cannot."""
-    path = Path(checkpoint)
-    tensors = {_current_name(key): tensor for key, tensor in read_foreign_weights(path).items()}
+    """Convert the authors' checkpoint. A `config.json` beside it gives the sizes that shapes cannot."""
+    path, model_class = Path(checkpoint), find_architecture(architecture)
+    tensors = {_current_name(key): tensor for key, tensor in model_class.read_checkpoint(path).items()}
     settings = _settings_beside(path) | ({"num_attention_heads": heads} if heads else {})
-    conversion = find_architecture(architecture).convert_checkpoint(tensors, settings)
+    conversion = model_class.convert_checkpoint(tensors, settings)
 
     wanted = {name for names in conversion.keys.values() for name in names}
     missing = sorted(wanted - tensors.keys())
@@ -62,19 +62,22 @@ def import_checkpoint(
     extractor = Extractor(
         video.backbone, AUTHORS_WEIGHTS, conversion.feature_width, video.rate, video.size, video.window
     )
-    if find_architecture(architecture).reads_pixels:
+    if model_class.reads_pixels:
         extractor = pixel_input(video)
     spec = ModelSpec(
         architecture, conversion.model, conversion.data, video, conversion.vocabulary_size, extractor, False
     )
     with seeded(0):
         network = spec.build()
-    weights = translate(tensors, conversion.keys)
+    for parts in conversion.keys.values():
+        if len({tensors[name].shape[1:] for name in parts if name in tensors}) > 1:
+            raise UserError(f"{' and '.join(parts)} in {path} have shapes that do not fit each other")
+    weights = {name: conversion.reshaped(tensor) for name, tensor in translate(tensors, conversion.keys).items()}
     if misshapen := [name for name in load_matching(network, weights) if name in weights]:
         raise UserError(f"{conversion.keys[misshapen[0]][0]} in {path} has a shape that does not fit the other tensors")
 
     name = tokenizer or conversion.tokenizer
-    text = TextTokenizer.pretrained(name) if name else None
+    text = model_class.imported_tokenizer(name, path, spec.vocabulary_size)
     if text and text.size > spec.vocabulary_size:
         raise UserError(
             f"{name} has {text.size} tokens and the weights {spec.vocabulary_size}; name another --tokenizer"
@@ -90,10 +93,12 @@ def _current_name(key: str) -> str:
 
 
 def _settings_beside(checkpoint: Path) -> dict[str, Any]:
+    """The file's whole numbers, and all that its sections hold, under keys such as `video.num_heads`."""
     path = checkpoint.with_name("config.json")
     if not path.is_file():
         return {}
     try:
-        return {key: value for key, value in json.loads(path.read_bytes()).items() if isinstance(value, int)}
+        settings = flatten(json.loads(path.read_bytes()))
+        return {key: value for key, value in settings.items() if isinstance(value, int) or "." in key}
     except (ValueError, AttributeError) as error:
         raise UserError(f"{path} is not a JSON object ({error}); correct it or move it away") from error

@@ -73,7 +73,7 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
         _warn_of_other_language(tokenizer, source, shards)
     if tokenizer is None:
         texts = [*_some_captions(shards), *architecture.other_texts(recipe, shards)]
-        tokenizer = TextTokenizer.counted(texts, recipe.model.counted_words)
+        tokenizer = architecture.counted_tokenizer(recipe.model, texts)
     size = text_weights.vocabulary_size if text_weights else tokenizer.size
     spec = ModelSpec(recipe.architecture, config, recipe.data, video, size, extractor, False, _heads_for(recipe))
     spec = _with_categories(spec, recipe, shards)

@@ -17,8 +17,22 @@ model:
   text_heads: 8
   text_feedforward_width: 2048
   text_layers: 6
+  text_form: authors
+  inner_dropout: true
+  initialisation: keras
+  position_resizing: spline
+  normalise_clips: false
+  delete_punctuation: true
 video: {size: 224, window: 32, rate: 0.3125, random_crop: true, max_frames: 4, long_clips: spread}
-data: {captions_per_clip: 4, max_tokens: 18, sample_rate: 48000, drop_token_rate: 0.5}
+data:
+  captions_per_clip: 5
+  max_tokens: 18
+  sample_rate: 48000
+  drop_token_rate: 0.5
+  smallest_crop: 1
+  stretch_rate: 0.8
+  flip_rate: 0.5
+  relative_noise: true
 optimizer: {eps: 1.0e-7, weight_decay: 0, max_gradient_norm: 0}
 stages:
   contrast:

@@ -30,6 +30,7 @@ ELSEWHERE = {
     "python -m tests.cuda_lane": "tests/cuda_lane trains on it",
     "doctor.md": "doctor's own tests run it, alone and through Slurm",
     "tracking.md": "tests/pipeline/tracking/test_tracking*.py run such jobs, the login, the sync and the page's sweep",
+    "vidlang import vatt": "tests/pipeline/models/test_vatt_reference.py installs TensorFlow and runs it",
     "torchrun": "tests/launch/processes/test_processes.py runs it on two nodes",
     "export TORCH": "the same",
     "https://host/": "tests/datamodules/shards/test_stores.py reads signed URLs on loopback",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from datamodules.shards.format.manifest import Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import VideoConfig
+from pipeline.core.weights import read_foreign_weights
 from pipeline.models.common.added.objectives import CATEGORY, EMBEDDING_OBJECTIVE, HEADS
 from pipeline.models.common.base import Network
 from pipeline.models.common.conversion import Conversion
@@ -94,6 +96,11 @@ class Architecture:
         return []
 
     @staticmethod
+    def counted_tokenizer(model: Any, texts: list[str]) -> TextTokenizer:
+        """For a new model without text weights."""
+        return TextTokenizer.counted(texts, model.counted_words)
+
+    @staticmethod
     def initialise(network: Any, recipe: Recipe, shards: ShardSet) -> None:
         """Give a new network, which has its backbone and text weights, what else it starts from."""
 
@@ -118,6 +125,16 @@ class Architecture:
     @staticmethod
     def check_shards(recipe: Recipe, shards: ShardSet) -> None:
         """Warn, or raise UserError, if the recipe's objectives would find no inputs in these shards."""
+
+    @staticmethod
+    def read_checkpoint(path: Path) -> dict[str, Tensor]:
+        """The tensors of the authors' checkpoint. Override it for a format other than PyTorch's or safetensors."""
+        return read_foreign_weights(path)
+
+    @staticmethod
+    def imported_tokenizer(name: str | None, checkpoint: Path, vocabulary_size: int) -> TextTokenizer | None:
+        """That of imported weights. `name` is what the user or the Conversion gave."""
+        return TextTokenizer.pretrained(name) if name else None
 
     @staticmethod
     def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> Conversion:

@@ -1,6 +1,7 @@
 """What an architecture's converter makes of its authors' checkpoint."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,8 @@ class Conversion:
     """Prefixes of tensors that the authors' model holds and never uses."""
     optional: tuple[str, ...] = ()
     """Prefixes of parts that a file may lack as a whole. They are then reported as missing, and start at random."""
+    reshaped: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    """Gives each of our tensors, once its parts are joined, the shape that the network holds it in."""
 
 
 @dataclass(frozen=True)

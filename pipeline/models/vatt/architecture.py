@@ -8,10 +8,12 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import VideoConfig
 from pipeline.models.common.architecture import Architecture
+from pipeline.models.vatt import authors
 from pipeline.models.vatt.batch import VATTCollator
 from pipeline.models.vatt.config import VATTConfig, VATTData
 from pipeline.models.vatt.downstream import VATTDownstream, VATTSoundDownstream
 from pipeline.models.vatt.network import VATT
+from pipeline.models.vatt.vocabulary import counted_without_punctuation, read_vocabulary
 from pipeline.models.vatt.word_vectors import fill_word_table
 from pipeline.tokenizer import TextTokenizer
 
@@ -28,6 +30,20 @@ class VATTArchitecture(Architecture):
     objectives = ("audio_nce", "mil_nce")
     contrastive = ("audio_nce", "mil_nce")
     reads_pixels = True
+    read_checkpoint = staticmethod(authors.read_checkpoint)
+    convert_checkpoint = staticmethod(authors.convert)
+
+    @staticmethod
+    def imported_tokenizer(name: str | None, checkpoint: Path, vocabulary_size: int) -> TextTokenizer | None:
+        path = Path(name) if name else checkpoint.with_name(authors.VOCABULARY_NAME)
+        if path.is_file() or (name and path.suffix == ".txt"):
+            return read_vocabulary(path, vocabulary_size)
+        return Architecture.imported_tokenizer(name, checkpoint, vocabulary_size)
+
+    @staticmethod
+    def counted_tokenizer(model: VATTConfig, texts: list[str]) -> TextTokenizer:
+        count = counted_without_punctuation if model.delete_punctuation else TextTokenizer.counted
+        return count(texts, model.counted_words)
 
     @staticmethod
     def initialise_words(network: VATT, tokenizer: TextTokenizer) -> None:

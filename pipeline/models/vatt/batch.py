@@ -18,6 +18,8 @@ from pipeline.models.vatt.colour import draw_colour_map
 from pipeline.models.vatt.config import VATTConfig, VATTData
 from pipeline.models.vatt.tokens import Grid, Tokens, drop_tokens, video_patches
 
+_STRETCH = 0.8, 1.2
+
 
 @dataclass(frozen=True)
 class Patches:
@@ -84,16 +86,19 @@ class VATTCollator(Collator):
 
     def _video(self, stored: StoredRecord, start: float, rng: np.random.Generator) -> Patches:
         reader, size = self.reader, self.reader.size
-        side, across = size, (0.5, 0.5)
+        side, across, stretch, flipped = size, (0.5, 0.5), 1.0, False
         if reader.random_crop:
             # The decoder scales the short side, so a tighter crop is cut from a larger picture.
             side, across = round(size / rng.uniform(self.data.smallest_crop, 1)), (rng.random(), rng.random())
+            if _happens(self.data.stretch_rate, rng):
+                stretch = rng.uniform(*_STRETCH) / rng.uniform(*_STRETCH)
+            flipped = _happens(self.data.flip_rate, rng)
+        times = start + frame_times(np.arange(1), reader.grid.rate, reader.window)
         with open_video(stored.video_file(), reader.decoder) as video:
-            frames = video.frames_at(start + frame_times(np.arange(1), reader.grid.rate, reader.window), side, across)
+            frames = video.frames_at(times, side, across, stretch)
         left, top = (round(share * (side - size)) for share in across)
-        patches, grid = video_patches(
-            torch.from_numpy(frames[None, :, top : top + size, left : left + size]), self.model
-        )
+        clip = torch.from_numpy(frames[None, :, top : top + size, left : left + size])
+        patches, grid = video_patches(clip.flip(3) if flipped else clip, self.model)
         kept = drop_tokens(patches.shape[1], self.data.drop_token_rate, rng)
         return Patches(patches[0].numpy()[kept], kept, grid)
 
@@ -107,7 +112,8 @@ class VATTCollator(Collator):
         if waveform is None:
             return Patches(np.empty((0, length), np.float32), np.arange(0), (count,))
         kept = drop_tokens(count, self.data.drop_token_rate, rng)
-        noise = self.data.audio_noise * rng.standard_normal((len(kept), length), np.float32)
+        scale = float(np.abs(waveform).max()) if self.data.relative_noise else 1.0
+        noise = self.data.audio_noise * scale * rng.standard_normal((len(kept), length), np.float32)
         return Patches(waveform.reshape(count, length)[kept] + noise, kept, (count,))
 
 
@@ -123,6 +129,11 @@ def draw_clip(record: Outline, seconds: float, candidates: int, rng: np.random.G
     start = sampled.start + rng.random() * (sampled.end - sampled.start - seconds)
     texts = [span.text for span in (sampled, *others[: candidates - 1])]
     return max(0.0, min(start, record.duration - seconds)), texts + [""] * (candidates - len(texts))
+
+
+def _happens(rate: float, rng: np.random.Generator) -> bool:
+    """A rate of zero draws nothing, so that a run stored without that key goes on with the same numbers."""
+    return rate > 0 and rng.random() < rate
 
 
 def _tokens(clips: list[Patches]) -> Tokens:

@@ -1,4 +1,8 @@
-"""The `model` and `data` sections of a VATT recipe. The defaults are the paper's modality-specific model."""
+"""The `model` and `data` sections of a VATT recipe.
+
+The default sizes are the paper's. Where `vatt/paper` sets a switch to follow the authors' code, the default is the form
+that runs and exports have if they were stored without that key, and so must not change.
+"""
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -6,6 +10,8 @@ from typing import Literal
 from datamodules.core.errors import UserError
 from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.sections import require_at_least, require_shares
+
+Resizing = Literal["linear", "spline"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,19 @@ class VATTConfig(ModelConfig):
     text_space_width: int = 256
     temperature: float = 0.07
 
+    text_form: Literal["plain", "authors"] = "plain"
+    """`plain` treats words as it does patches. The authors' has T5's layers or, if agnostic, one Linear fewer."""
+    inner_dropout: bool = False
+    """Whether there is dropout after each MLP's GELU and after the final norm."""
+    initialisation: Literal["glorot", "keras"] = "glorot"
+    position_resizing: Resizing = "linear"
+    normalise_clips: bool = True
+    """Whether each clip's embedding is made a unit vector before those of a span are averaged."""
+    delete_punctuation: bool = False
+    """For a vocabulary that is counted from the shards."""
+    freeze_words: bool = False
+    """Keeps word vectors frozen that come with the weights, as imported ones do."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         sizes = {field.name: 1 for field in fields(self) if field.type is int}
@@ -73,7 +92,7 @@ class VATTConfig(ModelConfig):
 
 @dataclass(frozen=True)
 class VATTData:
-    captions_per_clip: int = 4
+    captions_per_clip: int = 5
     """MIL-NCE's candidates: the captions nearest to the clip in time."""
     max_tokens: int = 18
     """Sixteen words. As in every model, the count includes `[CLS]` and `[SEP]`, which VATT then drops."""
@@ -81,11 +100,17 @@ class VATTData:
     drop_token_rate: float = 0.5
     smallest_crop: float = 0.875
     """With `video.random_crop`, the least share of the short side that a crop spans."""
+    stretch_rate: float = 0.0
+    """With `video.random_crop`, the share of clips whose height and width are each scaled by 0.8 to 1.2 first."""
+    flip_rate: float = 0.0
+    """With `video.random_crop`, the share of clips that are mirrored."""
     colour_rate: float = 0.8
     """The share of clips whose colours are changed."""
     colour_strength: float = 1.0
     audio_noise: float = 0.01
     """A standard deviation, for samples between -1 and 1."""
+    relative_noise: bool = False
+    """Whether `audio_noise` is instead a share of the clip's peak."""
 
     def __post_init__(self) -> None:
         require_at_least(self, "data.", captions_per_clip=1, max_tokens=3, sample_rate=1)

@@ -21,6 +21,7 @@ from pipeline.models.vatt.batch import VATTBatch
 from pipeline.models.vatt.colour import recolour
 from pipeline.models.vatt.config import VATTConfig
 from pipeline.models.vatt.encoder import ModalityEncoder
+from pipeline.models.vatt.initialisation import as_convolution, as_in_keras, glorot
 from pipeline.models.vatt.tokens import Tokens, video_patches, zero_centred
 from pipeline.models.vatt.video_head import NormedProjection, RunningStatistics, project_and_norm
 from pipeline.objectives.matching import mil_nce
@@ -40,7 +41,9 @@ class VATT(Network):
         self.audio_encoder = ModalityEncoder(config, "audio", config.patch_samples, (config.audio_positions,))
         self.words = nn.Embedding(vocabulary_size, config.word_width)
         self.text_encoder = ModalityEncoder(config, "text", config.word_width, (config.text_positions,))
-        self.shared_transformer = PreNormEncoder(config, config.video_layers) if config.agnostic else None
+        self.shared_transformer = (
+            PreNormEncoder(config, config.video_layers, inner_dropout=config.inner_dropout) if config.agnostic else None
+        )
 
         fine, coarse = config.audio_space_width, config.text_space_width
         self._projections = [NormedProjection(*pair) for pair in ((config.width, fine), (fine, fine), (fine, coarse))]
@@ -49,7 +52,11 @@ class VATT(Network):
         self.text_head = nn.Linear(self.text_encoder.width, coarse)
         self._running = [RunningStatistics(width) for width in (fine, fine, coarse)]
         self.keep_in_memory(nn.ModuleList(self._running))
-        self.apply(_initialise)
+        self.apply(glorot)
+        if config.initialisation == "keras":
+            self.apply(as_in_keras)
+            as_convolution(self.video_encoder.embedding.projection, patch_width // 3)
+            as_convolution(self.audio_encoder.embedding.projection, config.patch_samples)
 
     def losses(self, batch: VATTBatch, objectives: Collection[str]) -> Losses:
         """The video's side is its encoder's state: its head needs the whole pool, and so waits for `contrast`."""
@@ -92,7 +99,8 @@ class VATT(Network):
 
     def embed_video(self, video: Tensor, mask: AttentionMask) -> Tensor:
         """Each row of `video` is one clip, with all its tokens. A span's embedding is the mean of its clips'."""
-        return F.normalize(mask.queries.mean(self._in_space_of("mil_nce", self.encode_clips(video))), dim=-1)
+        project = self._in_space_of if self.config.normalise_clips else self._through_head
+        return F.normalize(mask.queries.mean(project("mil_nce", self.encode_clips(video))), dim=-1)
 
     def encode_clips(self, video: Tensor) -> Tensor:
         tokens = self._all_tokens(video)
@@ -120,7 +128,7 @@ class VATT(Network):
             parts += [self.audio_encoder, self.audio_head]
         if "mil_nce" in objectives:
             parts += [self.text_encoder, self.text_head]
-            if not (self.config.word_vectors or self.config.text_weights):
+            if not (self.config.word_vectors or self.config.text_weights or self.config.freeze_words):
                 parts.append(self.words)
         return parts
 
@@ -158,18 +166,12 @@ class VATT(Network):
         return F.normalize(self.text_head(states).float(), dim=-1)
 
     def _in_space_of(self, objective: str, videos: Tensor) -> Tensor:
+        return F.normalize(self._through_head(objective, videos), dim=-1)
+
+    def _through_head(self, objective: str, videos: Tensor) -> Tensor:
         # Fine-tuning keeps the running statistics, as a micro-batch's own would depend on the cluster.
         pretrains = self.training and self.task is None
         for number in range(_HEAD_DEPTH[objective]):
             running = None if pretrains else (self._running[number].mean, self._running[number].variance)
             videos = self._projections[number](videos.relu() if number else videos, running)
-        return F.normalize(videos, dim=-1)
-
-
-def _initialise(module: nn.Module) -> None:
-    """Glorot's scale, not BERT's, under which a projected patch would be faint beside its normalised position."""
-    if isinstance(module, nn.Linear):
-        nn.init.xavier_uniform_(module.weight)
-        nn.init.zeros_(module.bias)
-    if isinstance(module, nn.Embedding):
-        nn.init.normal_(module.weight, std=0.1)
+        return videos

@@ -27,14 +27,20 @@ from pipeline.models.vatt.architecture import VATTArchitecture
 from pipeline.models.vatt.batch import draw_clip
 from pipeline.models.vatt.colour import draw_colour_map, recolour
 from pipeline.models.vatt.config import VATTConfig
-from pipeline.models.vatt.encoder import GridPositions
 from pipeline.models.vatt.network import VATT
+from pipeline.models.vatt.positions import GridPositions
 from tests.every_model import SHORT, Bench, ShortRun, learned, our_losses
 from tests.ranks import ACCUMULATE, STRATEGIES, launch
 from tests.support import curve, saved_tensors
 
 BOTH = ("audio_nce", "mil_nce")
 AGNOSTIC = {"model.variant": "agnostic"}
+AUTHORS = {
+    f"model.{key}": value
+    for key, value in vars(pipeline.load_recipe("vatt/paper").model).items()
+    if isinstance(value, str | bool) and value != getattr(VATTConfig, key)
+}
+"""The overrides that give another recipe the form of the paper's network."""
 LATE = (Caption("late", 2, 3),)
 # After one unclipped step with beta1 = 0, the first moment is the gradient itself.
 ONE_STEP = {"trainer.steps": 1, "optimizer.beta1": 0, "optimizer.max_gradient_norm": 0}
@@ -254,8 +260,9 @@ def test_the_heads_gradients_with_accumulation_equal_the_full_batchs(narrated, t
 
 
 @pytest.mark.acceptance
-def test_the_shared_transformer_and_frozen_words_give_the_full_batchs_gradients_on_ranks(narrated, tmp_path):
-    settings = AGNOSTIC | {"model.word_vectors": str(write_word2vec(tmp_path / "words.bin", 32)[0])}
+@pytest.mark.parametrize("form", [AGNOSTIC, AUTHORS | {"video.size": 48}], ids=["agnostic", "authors"])
+def test_the_other_forms_and_frozen_words_give_the_full_batchs_gradients_on_ranks(narrated, tmp_path, form):
+    settings = form | {"model.word_vectors": str(write_word2vec(tmp_path / "words.bin", 32)[0])}
     cases = [
         ShortRun("vatt", narrated, tmp_path / name, ONE_STEP | settings | STRATEGIES[name])
         for name in ("ddp", "fsdp", "zero2", "zero3")
@@ -382,7 +389,7 @@ def millions(module):
 
 def test_the_published_sizes():
     paper = pipeline.load_recipe("vatt/paper").model
-    assert paper == VATTConfig()
+    assert paper == VATTConfig(**{key.removeprefix("model."): value for key, value in AUTHORS.items()})
     sizes = {20.9: (6, 512), 87.9: (12, 768), 155: (12, 1024), 306: (24, 1024)}
     with torch.device("meta"):
         specific, agnostic = (VATT(replace(paper, variant=variant), 65536, 3) for variant in ("specific", "agnostic"))
