@@ -12,16 +12,20 @@ import dataclasses
 import hashlib
 import json
 import tempfile
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import pipeline
 from datamodules import BatchPlan, Caption, Record, ShardSet, VideoTextDataModule
 from datamodules.shards.format.manifest import Extractor, Manifest
 from datamodules.shards.format.writer import encode_features, encode_texts, write_shard
+from pipeline.tokenizer import TextTokenizer
 from tests.every_model import Bench
 
 PINNED = Path(__file__).with_name("batches.json")
@@ -128,9 +132,23 @@ def write_shards(folder):
     return folder
 
 
+def stored_vocabulary(texts, max_words):
+    """What the first release counted, and its runs therefore bring with them. It has no accents and no rare letters."""
+    normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+    words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
+    special, letters = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], sorted(set("".join(words)))
+    pieces = dict.fromkeys([*special, *words, *letters, *(f"##{letter}" for letter in letters)])
+    tokenizer = Tokenizer(models.WordPiece({piece: number for number, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    tokenizer.add_special_tokens(special)
+    return TextTokenizer(tokenizer.to_str())
+
+
 def micro_batches_of(case, folder, workers=0):
     shards = case.shards.format(folder)
-    bench = Bench.new(case.model, shards, case.keys | {"model.counted_words": 30})
+    with mock.patch.object(TextTokenizer, "counted", stored_vocabulary):
+        bench = Bench.new(case.model, shards, case.keys | {"model.counted_words": 30})
     stage = bench.recipe.stages[case.stage or bench.stage]
     collator = bench.collator(tuple(stage.weights), **vars(bench.recipe.data_in(case.stage or bench.stage)))
     options = {"steps": 1 if "videos" in shards else 4, "seed": case.seed, "first_position": case.first_position}
