@@ -105,9 +105,9 @@ def _extract(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--backbone",
         required=True,
-        help="for features, a timm model such as resnet18, an image-text model on Hugging Face, s3d, colours, or "
-        "several as in resnet152+s3d; for regions, detr or fasterrcnn_resnet50_fpn; for actions, verbs; "
-        "for dense captions, caption_file, captioner, detections",
+        help="for features, a timm model such as resnet18, an image-text model on Hugging Face, s3d, colours, "
+        "s3d_howto100m, s3d_howto100m_vlm, or several as in resnet152+s3d; for regions, detr or "
+        "fasterrcnn_resnet50_fpn; for actions, verbs; for dense captions, caption_file, captioner, detections",
     )
     parser.add_argument("--out", required=True, help="the folder to write the stream's shards to")
     parser.add_argument(
@@ -364,12 +364,20 @@ def _using(parser: ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="use a run's best validated checkpoint, not its newest")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
     parser.add_argument("--workers", type=NonNegativeInt, default=1, help="loader processes")
+    _video_weights(parser)
+
+
+def _video_weights(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--video.weights", help="the file of a backbone that vidlang cannot download, such as s3d_howto100m.pth"
+    )
 
 
 def _export(parser: ArgumentParser) -> None:
     parser.add_argument("run", help="a run or one of its checkpoints")
     parser.add_argument("--out", required=True, help="the folder to write to")
     parser.add_argument("--best", action="store_true", help="use the run's best validated checkpoint, not its newest")
+    _video_weights(parser)
 
 
 def _import(parser: ArgumentParser) -> None:
@@ -381,6 +389,7 @@ def _import(parser: ArgumentParser) -> None:
         "--tokenizer", help="the Hugging Face model or folder whose vocabulary the weights use, or VATT's file of words"
     )
     parser.add_argument("--allow_missing", action="store_true", help="start tensors that the file lacks at random")
+    _video_weights(parser)
 
 
 def _fetch(parser: ArgumentParser) -> None:

@@ -252,7 +252,7 @@ def run_caption(options: Any) -> None:
 def run_export(options: Any) -> None:
     from pipeline.hub.exporting import export
 
-    model = export(options.run, options.out, best=options.best)
+    model = export(options.run, options.out, best=options.best, video_weights=options["video.weights"])
     print(f"Exported a {model.spec.architecture} that reads {model.spec.extractor} to {options.out}")
 
 
@@ -266,6 +266,7 @@ def run_import(options: Any) -> None:
         heads=options.heads,
         tokenizer=options.tokenizer,
         allow_missing=options.allow_missing,
+        video_weights=options["video.weights"],
     )
     if report.model.text is None:
         log.warning("the vocabulary is unknown, so the export cannot read text; name it with --tokenizer")

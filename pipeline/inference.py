@@ -30,7 +30,7 @@ from pipeline.hub.search_index import SearchIndex
 from pipeline.models.common.base import Network
 from pipeline.models.common.downstream import Seen
 from pipeline.models.common.saved_model import SavedModel
-from pipeline.models.common.video_input import open_reader, reading_any
+from pipeline.models.common.video_input import open_reader, reading_any, with_backbone
 from pipeline.tasks.common.base import Task
 from pipeline.tasks.common.matching import EMBEDDINGS, Matcher
 from pipeline.tasks.common.sweep import batches_of, readable
@@ -200,7 +200,12 @@ class _Video(NamedTuple):
     seen: list[Seen]
 
 
-def load(path: Location, *, best: bool = False, device: str = "auto", workers: int = 1) -> Model:
-    """The model in an export, a Hugging Face Hub repository, one checkpoint, or a run: its newest, or its best."""
-    saved = find_model(path, best=best).model()
+def load(
+    path: Location, *, best: bool = False, device: str = "auto", workers: int = 1, video_weights: Location | None = None
+) -> Model:
+    """The model in an export, a Hugging Face Hub repository, one checkpoint, or a run: its newest, or its best.
+
+    `video_weights` is the file of its backbone, if it knows features whose extractor cannot be downloaded.
+    """
+    saved = with_backbone(find_model(path, best=best).model(), video_weights)
     return Model(saved.spec, saved.weights, saved.text, device, workers)

@@ -127,6 +127,8 @@ class FrameReader:
     window: int
     random_crop: bool = False
     decoder: str = DEFAULT_DECODER
+    ends_in_black: bool = False
+    """Whether black follows a video's end, in place of its last frame. A picture has no end."""
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
         rows = [self.grid.rows(span, stored.checked_outline.duration) for span in spans]
@@ -137,8 +139,11 @@ class FrameReader:
         return [frames[wanted.searchsorted(clip)] for clip in rows]
 
     def read_rows(self, stored: StoredRecord, rows: np.ndarray, crop: tuple[float, float] = (0.5, 0.5)) -> np.ndarray:
+        times = frame_times(rows, self.grid.rate, self.window)
         with open_video(stored.video_file(), self.decoder) as video:
-            frames = video.frames_at(frame_times(rows, self.grid.rate, self.window), self.size, crop)
+            frames = video.frames_at(times, self.size, crop)
+            if self.ends_in_black and round(video.info.duration * video.info.fps) > 1:
+                frames[times >= video.info.duration] = 0
         return frames.reshape(len(rows), self.window, self.size, self.size, 3)
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vidlang")
 
-_OTHER_EXTRACTOR = "video.allow_other_extractor"
+_OTHER_EXTRACTOR, _VIDEO_WEIGHTS = "video.allow_other_extractor", "video.weights"
 
 
 def evaluate_command(options: Any) -> int:
@@ -42,6 +42,7 @@ def evaluate_command(options: Any) -> int:
         allow_other_extractor=sections["video"].get("allow_other_extractor", False),
         out=options.out,
         wandb=sections["wandb"],
+        video_weights=video_weights_of(options),
     )
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -97,7 +98,13 @@ def caption_command(options: Any) -> None:
 def _model(options: Any) -> Any:
     from pipeline.inference import load
 
-    return load(options.model, best=options.best, device=options.device, workers=options.workers)
+    file = video_weights_of(options)
+    return load(options.model, best=options.best, device=options.device, workers=options.workers, video_weights=file)
+
+
+def video_weights_of(options: Any) -> str | None:
+    """A command that takes recipe keys finds it among those."""
+    return options.overrides.get(_VIDEO_WEIGHTS, options[_VIDEO_WEIGHTS])
 
 
 def videos_of(options: Any) -> Any:
@@ -121,11 +128,11 @@ def _warn_of(problems: list[Problem], verb: str) -> None:
 
 
 def evaluation_keys(options: Any) -> dict[str, dict[str, Any]]:
-    return _sections(options.overrides, "task.", "wandb.", _OTHER_EXTRACTOR)
+    return _sections(options.overrides, "task.", "wandb.", _OTHER_EXTRACTOR, _VIDEO_WEIGHTS)
 
 
 def caption_keys(options: Any) -> dict[str, Any]:
-    return _sections(options.overrides, "task.")["task"]
+    return _sections(options.overrides, "task.", _VIDEO_WEIGHTS)["task"]
 
 
 def _sections(overrides: dict[str, str], *allowed: str) -> dict[str, dict[str, Any]]:

@@ -1,14 +1,24 @@
-"""Backbones by name: timm's image models, torchvision's, image-text models, two of ours, and plug-ins."""
+"""Backbones by name: timm's image models, torchvision's, image-text models, three of ours, and plug-ins."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from torch import nn
 
 from datamodules.core.errors import UserError
-from datamodules.shards.format.manifest import NO_WEIGHTS, Extractor
+from datamodules.shards.format.manifest import (
+    AUTHORS_WEIGHTS,
+    FILE_WEIGHTS,
+    NO_WEIGHTS,
+    S3D_HOWTO100M,
+    S3D_HOWTO100M_VLM,
+    S3D_VLM_WIDTH,
+    S3D_VLM_WINDOW,
+    Extractor,
+)
+from pipeline.backbones import s3d_howto100m
 from pipeline.backbones.backbone import Backbone, Layout
 from pipeline.backbones.colours import Colours
 from pipeline.backbones.hub import file_label as file_label
@@ -23,7 +33,12 @@ TORCHVISION_VIDEO_MODELS = ("s3d", "r3d_18", "mc3_18", "r2plus1d_18")
 TORCHVISION_IMAGE_MODELS = tuple(f"torchvision/resnet{depth}" for depth in (18, 34, 50, 101, 152))
 RANDOM = "random"
 PUBLISHED = "published"
-_OURS = ("tiny", "colours", *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS)
+_S3DS = (S3D_HOWTO100M, S3D_HOWTO100M_VLM)
+_WINDOWS = {"tiny": 2, "colours": 2, S3D_HOWTO100M: 16, S3D_HOWTO100M_VLM: S3D_VLM_WINDOW}
+_OURS = ("tiny", "colours", *_S3DS, *TORCHVISION_VIDEO_MODELS, *TORCHVISION_IMAGE_MODELS)
+
+_S3D_FILE = f"{s3d_howto100m.FILE_NAME} from {s3d_howto100m.ORIGIN}"
+_EXTRACT_ELSEWHERE = "make the features elsewhere, and store them with `vidlang prepare --features`"
 
 
 @dataclass(frozen=True)
@@ -65,18 +80,61 @@ def build_own_backbone(
     return _wrap(built, own.name, _label(built, weights), rate, size or own.size, window or own.window)
 
 
-def rebuild_backbone(extractor: Extractor, *, load_weights: bool) -> Backbone:
-    """The backbone that `extractor` records: with its published weights, or empty for a checkpoint to fill."""
+def rebuild_backbone(extractor: Extractor, *, load_weights: bool, weights: str | None = None) -> Backbone:
+    """The backbone that `extractor` records: with its weights, or empty for a checkpoint to fill.
+
+    `weights` names the files of those that cannot be downloaded, as for `build_backbone`.
+    """
     if extractor.parts:
-        backbone = side_by_side([rebuild_backbone(part, load_weights=load_weights) for part in extractor.parts])
-        if load_weights and backbone.extractor.weights != extractor.weights:
+        files = [file for _, file in _paired(extractor.name, weights)]
+        pairs = zip(extractor.parts, files, strict=True)
+        backbone = side_by_side([rebuild_backbone(p, load_weights=load_weights, weights=file) for p, file in pairs])
+        whole = backbone.extractor
+        if load_weights and extractor.weights != "+".join(part.weights for part in extractor.parts):
             raise _not_published(extractor)
-        backbone.extractor = extractor
+        backbone.extractor = replace(extractor, weights=whole.weights, parts=whole.parts) if weights else extractor
         return backbone
-    built = _build(extractor.name, None if load_weights else RANDOM, extractor.window)
-    if load_weights and (built.published_weights != extractor.weights or extractor.weights == RANDOM):
+    if load_weights and (weights or needs_file(extractor)):
+        label, built = _label_of_own_file(extractor, weights), _build(extractor.backbone, weights, extractor.window)
+    elif load_weights and extractor.weights in (RANDOM, AUTHORS_WEIGHTS) and not _is_offered(extractor):
         raise _not_published(extractor)
-    return _wrap(built, extractor.name, extractor.weights, extractor.rate, extractor.size, extractor.window)
+    else:
+        label, built = extractor.weights, _build(extractor.backbone, None if load_weights else RANDOM, extractor.window)
+        if load_weights and built.published_weights != label:
+            raise _not_published(extractor)
+    backbone = _wrap(built, extractor.name, label, extractor.rate, extractor.size, extractor.window)
+    if backbone.extractor.width != extractor.width:
+        raise UserError(f"{extractor.name} gives features {backbone.extractor.width} wide; {_EXTRACT_ELSEWHERE}")
+    return backbone
+
+
+def needs_file(extractor: Extractor) -> bool:
+    """Whether it can run only from a file that the user has."""
+    if extractor.parts:
+        return any(map(needs_file, extractor.parts))
+    if extractor.weights.startswith(FILE_WEIGHTS):
+        return not (_is_image_text(extractor.name) or _is_offered(extractor))
+    return extractor.is_released_s3d
+
+
+def _is_offered(extractor: Extractor) -> bool:
+    """Whether a plug-in has those very weights, which it may call what it likes."""
+    return (own := _plug_in(extractor.name)) is not None and own.weights == extractor.weights
+
+
+def _label_of_own_file(extractor: Extractor, file: str | None) -> str:
+    """Refuses any file but the one that made the extractor's features."""
+    if not needs_file(extractor):
+        if extractor.weights == AUTHORS_WEIGHTS:
+            raise _not_published(extractor)
+        raise UserError(f"the weights of {extractor} did not come from a file; leave out --video.weights")
+    wanted = _S3D_FILE if extractor.is_released_s3d else "the file that `extract --weights` was given"
+    if file is None:
+        raise UserError(f"to make them from video, get {wanted}, and add `--video.weights FILE`")
+    require_weights_file(file)
+    if not extractor.matches(replace(extractor, weights=(label := file_label(file)))):
+        raise UserError(f"{file} holds other weights ({label}) than {extractor}; name {wanted}")
+    return label
 
 
 def fetch_backbone(name: str, weights: str | None) -> list[str]:
@@ -153,7 +211,7 @@ def _require_known(name: str) -> None:
 def _own_window(name: str) -> int:
     if own := _plug_in(name):
         return own.window
-    return 16 if name in TORCHVISION_VIDEO_MODELS else 2 if name in ("tiny", "colours") else 1
+    return 16 if name in TORCHVISION_VIDEO_MODELS else _WINDOWS.get(name, 1)
 
 
 def _limited(own: list[int], asked: int | None) -> list[int]:
@@ -167,6 +225,8 @@ def _label(built: _Built, weights: str | None) -> str:
 
 
 def _not_published(extractor: Extractor) -> UserError:
+    if extractor.weights == AUTHORS_WEIGHTS:
+        return UserError(f"vidlang cannot run the authors' {extractor.name}; {_EXTRACT_ELSEWHERE}")
     return UserError(f"the weights of {extractor} cannot be downloaded; extract its features first")
 
 
@@ -183,6 +243,8 @@ def _build(name: str, weights: str | None, window: int | None) -> _Built:
         return _tiny(weights, window or _own_window(name))
     if name == "colours":
         return _Built(Colours(), "bytes", (), (), 32, NO_WEIGHTS)
+    if name in _S3DS:
+        return _s3d_howto100m(name, weights)
     if name in TORCHVISION_VIDEO_MODELS + TORCHVISION_IMAGE_MODELS:
         return _torchvision(name, weights)
     if _is_image_text(name):
@@ -205,6 +267,18 @@ def _tiny(weights: str | None, window: int) -> _Built:
     network = nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten())
     load_weights_file(network, "tiny", weights)
     return _Built(network, "stacked", (0.5,) * 3, (0.25,) * 3, 32, RANDOM)
+
+
+def _s3d_howto100m(name: str, weights: str | None) -> _Built:
+    if weights is None:
+        raise UserError(
+            f"vidlang does not download {name}; get {_S3D_FILE}, and name it with --weights (extract) or "
+            "--video.weights (train)"
+        )
+    embeds = name == S3D_HOWTO100M_VLM
+    network = s3d_howto100m.S3D(S3D_VLM_WIDTH if embeds else None)
+    load_weights_file(network, name, weights, head="text_module." if embeds else ("text_module.", "fc."))
+    return _Built(network, "video", (0,) * 3, (1,) * 3, 224, AUTHORS_WEIGHTS)
 
 
 def _torchvision(name: str, weights: str | None) -> _Built:

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import FILE_WEIGHTS
 
 _REMEDY = "give --weights a Hugging Face name, or a folder that `save_pretrained` wrote"
 
@@ -41,7 +42,7 @@ def load_whole(auto_class: Any, name: str) -> Any:
 def file_label(path: str | Path) -> str:
     """How a manifest names the file that weights or texts came from."""
     with Path(path).open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return FILE_WEIGHTS + hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def weights_label(name: str) -> str:
@@ -49,4 +50,4 @@ def weights_label(name: str) -> str:
     if not Path(name).is_dir():
         return name
     files = sorted(Path(name).glob("*.safetensors")) or sorted(Path(name).glob("pytorch_model*.bin"))
-    return "sha256:" + hashlib.sha256("".join(map(file_label, files)).encode()).hexdigest()[:16]
+    return FILE_WEIGHTS + hashlib.sha256("".join(map(file_label, files)).encode()).hexdigest()[:16]

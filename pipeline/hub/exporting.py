@@ -34,6 +34,7 @@ from pipeline.distributed.cluster import Cluster
 from pipeline.distributed.spread_files import SpreadFiles
 from pipeline.hub.model_card import model_card
 from pipeline.models.common.saved_model import ModelSpec, SavedModel
+from pipeline.models.common.video_input import with_backbone
 from pipeline.runs.run_folder import checkpoint_location
 from pipeline.runs.state import LoopState
 from pipeline.tokenizer import TextTokenizer
@@ -192,13 +193,22 @@ def _required(checkpoint: Checkpoint | None, path: Location) -> Checkpoint:
     return checkpoint
 
 
-def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, best: bool = False) -> SavedModel:
-    """Write a run's newest checkpoint, or its best, as safetensors with a config, a tokeniser and a model card."""
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    video_weights: Location | None = None,
+) -> SavedModel:
+    """Write a run's newest checkpoint, or its best, as safetensors with a config, a tokeniser and a model card.
+
+    With `video_weights`, as for `load`, the export includes that backbone.
+    """
     (found, progress), facts = _find(run, best), {}
     if isinstance(found, Checkpoint):
         facts = {"steps": found.loop.step, "records in its training set": found.fields["run"]["shards"]["records"]}
         facts |= {f"validation {name}": value for name, value in found.fields["validation"].items()}
-    model = found.model()
+    model = with_backbone(found.model(), video_weights)
     write_export(model, Path(out), facts, progress)
     warn_of_untrained_parts(model.weights, os.fspath(run))
     return model

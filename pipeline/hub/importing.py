@@ -18,7 +18,7 @@ from pipeline.hub.exporting import write_export
 from pipeline.layers.pretrained import translate
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import ModelSpec, SavedModel
-from pipeline.models.common.video_input import AUTHORS_WEIGHTS, pixel_input
+from pipeline.models.common.video_input import AUTHORS_WEIGHTS, pixel_input, with_backbone
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ def import_checkpoint(
     heads: int | None = None,
     tokenizer: str | None = None,
     allow_missing: bool = False,
+    video_weights: str | os.PathLike[str] | None = None,
 ) -> ImportReport:
     """Convert the authors' checkpoint. A `config.json` beside it gives the sizes that shapes cannot."""
     path, model_class = Path(checkpoint), find_architecture(architecture)
@@ -82,7 +83,7 @@ def import_checkpoint(
         raise UserError(
             f"{name} has {text.size} tokens and the weights {spec.vocabulary_size}; name another --tokenizer"
         )
-    model = SavedModel.of(network, spec, text)
+    model = with_backbone(SavedModel.of(network, spec, text), video_weights)
     write_export(model, Path(out))
     return ImportReport(model, missing, unexpected)
 

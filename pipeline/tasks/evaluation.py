@@ -19,7 +19,7 @@ from pipeline.core.readiness import warning_if_untrained
 from pipeline.distributed.cluster import Cluster
 from pipeline.hub.exporting import Location, find_model
 from pipeline.models.common.base import Network
-from pipeline.models.common.video_input import open_reader, reading_any, source_of
+from pipeline.models.common.video_input import open_reader, reading_any, source_of, with_backbone
 from pipeline.tasks.common.base import Task
 from pipeline.tasks.common.ranking import Watch
 from pipeline.tasks.common.sweep import BATCH_SIZE, Sweep
@@ -110,11 +110,12 @@ def evaluate(
     allow_other_extractor: bool = False,
     out: Location | None = None,
     wandb: Mapping[str, Any] | None = None,
+    video_weights: Location | None = None,
 ) -> Result:
     """Score a run, a checkpoint or an export on every example of `shards`. `settings` are keys of the `task` section.
 
     The folder `out` gets the result, the predictions and a W&B run, set by the keys in `wandb`.
-    Under torchrun, every rank makes this same call.
+    `video_weights` is as for `load`. Under torchrun, every rank makes this same call.
     """
     cluster = Cluster.join(device, TrainerConfig.timeout_seconds, always_group=False)
     tracking = parse_section(WandbConfig, wandb, "wandb")
@@ -126,7 +127,7 @@ def evaluate(
             require_no_result(Path(out))
             make_writable_folder(Path(out))
         shard_set, found = ShardSet(shards), find_model(model, best=best)
-        saved = reading_any(found.model(), shard_set, allow_other_extractor)
+        saved = reading_any(with_backbone(found.model(), video_weights), shard_set, allow_other_extractor)
         shard_set.require_whole()
         ready = task_on(saved, task, shard_set, settings or {}, workers)
         reader = open_reader(saved.spec, shard_set, ready.config.modality)

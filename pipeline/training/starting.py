@@ -118,7 +118,7 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet, same_task
         spec = replace(spec, added=[*spec.added, *new_heads])
         with seeded(recipe.trainer.seed):
             weights = SavedModel.of(spec.build(), spec, None).weights | weights
-    adopted = with_backbone_if_needed(SavedModel(spec, weights, saved.tokenizer), shards)
+    adopted = with_backbone_if_needed(SavedModel(spec, weights, saved.tokenizer), shards, recipe.video.weights)
     adopted = replace(adopted, spec=_noting_training(adopted.spec, recipe))
     return adopted if same_task else _with_task(adopted, recipe, shards)
 

@@ -19,6 +19,11 @@ NO_WEIGHTS = "none"
 """The `weights` of an extractor that has no parameters."""
 AUTHORS_WEIGHTS = "authors"
 """The `weights` of features that were made elsewhere, such as a paper's own. Their name alone identifies them."""
+FILE_WEIGHTS = "sha256:"
+"""How `weights` begins if they came from a user's file or folder."""
+S3D_HOWTO100M, S3D_HOWTO100M_VLM = "s3d_howto100m", "s3d_howto100m_vlm"
+"""The backbones for UniVL's and for VLM's features. Both extractors have the first name, and differ in width."""
+S3D_VLM_WIDTH, S3D_VLM_WINDOW = 512, 30
 BOX_WIDTH = 5
 
 StreamKind = Literal["features", "regions", "actions", "dense_captions"]
@@ -73,6 +78,26 @@ class Extractor:
         # JSON gives lists and dicts.
         object.__setattr__(self, "class_names", tuple(self.class_names))
         object.__setattr__(self, "parts", tuple(Extractor(**p) if isinstance(p, dict) else p for p in self.parts))
+        if self.name == S3D_HOWTO100M_VLM:
+            object.__setattr__(self, "name", S3D_HOWTO100M)
+        if self.backbone == S3D_HOWTO100M_VLM and self.weights == AUTHORS_WEIGHTS:
+            object.__setattr__(self, "window", S3D_VLM_WINDOW)  # Stored files may give UniVL's 16.
+
+    @property
+    def backbone(self) -> str:
+        """What `extract --backbone` calls it."""
+        if self.parts:
+            return "+".join(part.backbone for part in self.parts)
+        return S3D_HOWTO100M_VLM if (self.name, self.width) == (S3D_HOWTO100M, S3D_VLM_WIDTH) else self.name
+
+    @property
+    def ends_in_black(self) -> bool:
+        """Whether it sees black after a video's end, where others see the last frame again."""
+        return self.name == S3D_HOWTO100M
+
+    @property
+    def is_released_s3d(self) -> bool:
+        return (self.name, self.weights) == (S3D_HOWTO100M, AUTHORS_WEIGHTS)
 
     @classmethod
     def side_by_side(cls, extractors: Sequence[Extractor]) -> Extractor:
@@ -101,7 +126,10 @@ class Extractor:
 
     def matches(self, other: Extractor) -> bool:
         """Whether both give vectors in the same space. Equal widths alone do not."""
-        return (self.name, self.weights, self.width) == (other.name, other.weights, other.width)
+        # We have no hash of the S3D that its authors released, so any file of that network is taken to be theirs.
+        pairs = (self, other), (other, self)
+        is_their_file = any(one.is_released_s3d and file.weights.startswith(FILE_WEIGHTS) for one, file in pairs)
+        return (self.name, self.width) == (other.name, other.width) and (self.weights == other.weights or is_their_file)
 
     def __str__(self) -> str:
         if self.holds_texts:

@@ -65,7 +65,9 @@ class FromFrames(StreamMaker):
             batch_frames = int((512 if on_gpu else 16) * min(1, (224 / extractor.size) ** 2))
         self.batch_rows = max(1, batch_frames // extractor.window)
         grid = RowGrid(extractor.rate, self.batch_rows)
-        self.reader = FrameReader(grid, extractor.size, extractor.window, decoder=decoder)
+        self.reader = FrameReader(
+            grid, extractor.size, extractor.window, decoder=decoder, ends_in_black=extractor.ends_in_black
+        )
         self.workers = workers
 
     def make(self, shards: list[int]) -> Generator[Made | Problem, None, None]:

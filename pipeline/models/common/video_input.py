@@ -1,6 +1,7 @@
 """Matching what a model expects of video with what shards hold: stored features, or frames for a backbone."""
 
 import logging
+import os
 from dataclasses import replace
 
 from datamodules.batches.clip_readers import ClipReader, FeatureReader, FrameReader, RowGrid, SoundReader
@@ -8,6 +9,8 @@ from datamodules.core.errors import UserError
 from datamodules.shards.format.manifest import NO_WEIGHTS, Extractor
 from datamodules.shards.shardset import ShardSet
 from pipeline.backbones import rebuild_backbone
+from pipeline.backbones.catalogue import needs_file
+from pipeline.backbones.s3d_howto100m import FILE_NAME
 from pipeline.config.sections import VideoConfig
 from pipeline.core.weights import named_tensors
 from pipeline.models.common.registry import find_architecture
@@ -30,7 +33,7 @@ def pixel_input(video: VideoConfig) -> Extractor:
 def features_for_new_model(video: VideoConfig, shards: ShardSet) -> Extractor | None:
     """The extractor of the stored stream that the recipe selects, or None if its backbone is to run."""
     streams = _candidates(video, shards)
-    stream = next((name for name in streams if streams[name].name == video.backbone), next(iter(streams), None))
+    stream = _made_by(video.backbone, streams) or next(iter(streams), None)
     if stream is None and shards.video is None:
         if not shards.streams_of("features"):
             raise UserError(f"{shards.location} has neither video nor features; put back the shards that it joins to")
@@ -38,17 +41,39 @@ def features_for_new_model(video: VideoConfig, shards: ShardSet) -> Extractor | 
     return None if stream is None else streams[stream]
 
 
-def with_backbone_if_needed(model: SavedModel, shards: ShardSet) -> SavedModel:
-    """A model that was trained on stored features, with their backbone added if these shards have only video."""
-    spec = model.spec
-    if spec.has_backbone or spec.extractor.name == PIXELS or _candidates(spec.video, shards) or shards.video is None:
+def with_backbone(model: SavedModel, weights: str | os.PathLike[str] | None) -> SavedModel:
+    """The model with its features' backbone, from a file that the user named. Without one, the model as it is."""
+    if weights is None:
         return model
+    if model.spec.has_backbone or model.spec.extractor.name == PIXELS:
+        log.warning(f"the model already has all that it needs to read video, so {weights} is not used")
+        return model
+    return _adding_backbone(model, os.fspath(weights))
+
+
+def with_backbone_if_needed(model: SavedModel, shards: ShardSet, weights: str | None = None) -> SavedModel:
+    """A model that was trained on stored features, with their backbone added if these shards have only video.
+
+    `weights` is used if the backbone needs a file. The backbone is then also added beside other extractors' features.
+    """
+    spec = model.spec
+    if spec.has_backbone or spec.extractor.name == PIXELS or shards.video is None:
+        return model
+    weights = weights if needs_file(spec.extractor) else None
+    streams = _candidates(spec.video, shards, spec.extractor).values()
+    if weights and not spec.video.allow_other_extractor:
+        return model if any(map(spec.extractor.matches, streams)) else _adding_backbone(model, weights)
+    return model if streams else _adding_backbone(model, weights)
+
+
+def _adding_backbone(model: SavedModel, file: str | None) -> SavedModel:
     try:
-        backbone = rebuild_backbone(spec.extractor, load_weights=True)
+        backbone = rebuild_backbone(model.spec.extractor, load_weights=True, weights=file)
     except UserError as error:
-        raise UserError(f"the model expects features from {spec.extractor}, which the shards lack: {error}") from error
+        raise UserError(f"the model expects features from {model.spec.extractor}: {error}") from error
     weights = {f"backbone.{name}": tensor.detach() for name, tensor in named_tensors(backbone).items()}
-    return SavedModel(replace(spec, has_backbone=True), model.weights | weights, model.text)
+    spec = replace(model.spec, has_backbone=True, extractor=backbone.extractor if file else model.spec.extractor)
+    return SavedModel(spec, model.weights | weights, model.text)
 
 
 def reading_any(model: SavedModel, shards: ShardSet, allow_other_extractor: bool = False) -> SavedModel:
@@ -92,7 +117,8 @@ def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
     stream = next((name for name in streams if streams[name].matches(expected)), None)
     if stream is None and spec.has_backbone and shards.video is not None:
         warn_if_coarse(shards, replace(expected, rate=video.rate))
-        return FrameReader(_grid(video, video.rate), expected.size, expected.window, video.random_crop, video.decoder)
+        frames = expected.size, expected.window, video.random_crop, video.decoder, expected.ends_in_black
+        return FrameReader(_grid(video, video.rate), *frames)
     if stream is None and video.allow_other_extractor:
         stream = next((name for name in streams if streams[name].width == expected.width), None)
     if stream is None:
@@ -140,7 +166,7 @@ def _candidates(video: VideoConfig, shards: ShardSet, expected: Extractor | None
         if expected:
             found = [next((n for n in streams if streams[n].matches(part)), "") for part in expected.parts]
         else:
-            found = [next((n for n in streams if streams[n].name == part), "") for part in video.backbone.split("+")]
+            found = [_made_by(part, streams) for part in video.backbone.split("+")]
         return streams | _side_by_side(found, streams) if found and all(found) else streams
     names = video.features.split("+")
     if not (missing := [name for name in names if name not in streams]):
@@ -153,6 +179,12 @@ def _candidates(video: VideoConfig, shards: ShardSet, expected: Extractor | None
     )
 
 
+def _made_by(backbone: str, streams: dict[str, Extractor]) -> str:
+    """The newest stream of that backbone, or else of an extractor of that name, or an empty name."""
+    exact = [name for name, extractor in streams.items() if extractor.backbone == backbone]
+    return next(iter(exact or [name for name, extractor in streams.items() if extractor.name == backbone]), "")
+
+
 def _side_by_side(names: list[str], streams: dict[str, Extractor]) -> dict[str, Extractor]:
     return {"+".join(names): Extractor.side_by_side([streams[name] for name in names])}
 
@@ -162,10 +194,13 @@ def _other_extractor(expected: Extractor, shards: ShardSet) -> UserError:
     held = [f"features from {extractor}" for extractor in stored] + (["video"] if shards.video else [])
     if expected.weights == TRAINED:
         remedy = "Its backbone learned with it, so give it shards with video"
+    elif expected.is_released_s3d:
+        remedy = f"Make its features with `vidlang extract SHARDS --backbone {expected.backbone} --weights {FILE_NAME} "
+        remedy += "--out DIR`"
     elif expected.weights == AUTHORS_WEIGHTS:
         remedy = "The imported weights know only their authors' features. Give it those"
     else:
-        remedy = f"Use that extractor's features (`vidlang extract SHARDS --backbone {expected.name} --out DIR`)"
+        remedy = f"Use that extractor's features (`vidlang extract SHARDS --backbone {expected.backbone} --out DIR`)"
     if any(extractor.width == expected.width for extractor in stored):
         remedy += ", or go on regardless with --video.allow_other_extractor true"
     has = " and ".join(held) or "none"

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from datamodules.shards.format.manifest import S3D_HOWTO100M
 from pipeline.config.sections import VideoConfig
 from pipeline.layers.pretrained import (
     KeyMap,
@@ -48,7 +49,7 @@ def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> 
         model=config,
         data=UniVLData(max_tokens=max_words),
         video=VideoConfig(
-            backbone="s3d_howto100m", window=16, max_frames=settings.get("max_frames", min(64, video_positions))
+            backbone=S3D_HOWTO100M, window=16, max_frames=settings.get("max_frames", min(64, video_positions))
         ),
         vocabulary_size=vocabulary_size,
         feature_width=shapes.of(_PROJECTION)[1],

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from datamodules.core.errors import UserError
+from datamodules.shards.format.manifest import S3D_HOWTO100M_VLM, S3D_VLM_WINDOW
 from pipeline.config.sections import VideoConfig
 from pipeline.layers.pretrained import module_keys, text_encoder_keys
 from pipeline.models.common.conversion import Conversion, Shapes, bert_tokenizer, heads_for
@@ -39,7 +40,7 @@ def convert_checkpoint(tensors: dict[str, Tensor], settings: dict[str, Any]) -> 
     return Conversion(
         model=config,
         data=VLMData(max_tokens=max_tokens),
-        video=VideoConfig(backbone="s3d_howto100m", window=16, max_frames=config.frame_slots),
+        video=VideoConfig(backbone=S3D_HOWTO100M_VLM, window=S3D_VLM_WINDOW, max_frames=config.frame_slots),
         vocabulary_size=vocabulary_size,
         feature_width=shapes.of(f"{_ROOT}.videomlp.linear1.weight")[1],
         tokenizer=bert_tokenizer(vocabulary_size),
