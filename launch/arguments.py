@@ -284,7 +284,14 @@ def _doctor(parser: ArgumentParser) -> None:
 
 
 def _compare(parser: ArgumentParser) -> None:
-    parser.add_argument("plan", help="a shipped name, tiny or msrvtt, or a YAML file")
+    parser.add_argument("plan", help="a shipped name (tiny, msrvtt, msrvtt_retrieval or youcook2) or a YAML file")
+    parser.add_argument(
+        "--weights",
+        nargs="+",
+        action="extend",
+        metavar="[NAME=]PATH",
+        help="exports or runs to fine-tune and score, in place of the plan's",
+    )
     parser.add_argument("--shards", help=f"to train on, in place of the plan's: {_SHARDS}")
     parser.add_argument("--val_shards", help="on which to choose each fine-tuning's best checkpoint")
     parser.add_argument("--test_shards", help="to score")

@@ -144,7 +144,8 @@ def _caption(options: Any) -> None:
 
 
 def _compare(options: Any) -> None:
-    plan = load_plan(options.plan, {key: options[key] for key in DATA_KEYS}, options.steps, parse_recipe)
+    data = {key: options[key] for key in DATA_KEYS}
+    plan = load_plan(options.plan, data, options.steps, parse_recipe, options.weights, find=_model)
     trials = [trial for entry in plan.entries for trial in entry.trials]
     used = [trial.data.get(key) for trial in trials for key in (DATA_KEYS if trial.tuning else ["test_shards"])]
     for shards in dict.fromkeys([plan.shards, *used]):

@@ -28,7 +28,8 @@ log = logging.getLogger("vidlang")
 
 def compare_command(options: Any) -> int:
     out = Path(options.out).expanduser().resolve()
-    jobs = jobs_of(load_plan(options.plan, {key: options[key] for key in DATA_KEYS}, options.steps), out)
+    data = {key: options[key] for key in DATA_KEYS}
+    jobs = jobs_of(load_plan(options.plan, data, options.steps, weights=options.weights), out)
     if options.dry_run:
         for step in (step for job in jobs for step in job.steps if not step.finished):
             print(shlex.join(["vidlang", *step.arguments]))
@@ -66,12 +67,15 @@ def _submit(options: Any, jobs: list[Job], out: Path) -> int:
         if noted.is_file() and noted.read_text() in queued:
             print(f"{job.name} is still Slurm job {noted.read_text()}")
         elif not all(step.finished for step in job.steps):
-            trainer = job.entry.pretraining.resolved.trainer
+            trainer = job.entry.trainer
             devices, gpus = allocation(options, trainer.accelerator)
             cpus = options.cpus_per_task or (trainer.workers + 1 if gpus else 1)
             given = {key: options[key] for key in (*DATA_KEYS, "steps")} | {"out": out, "devices": devices}
             command = [*vidlang_command(), "compare", plan, f"--slurm_job={job.name}", f"--cpus_per_task={cpus}"]
             command += [f"--{key}={value}" for key, value in given.items() if value]
+            command += dict.fromkeys(
+                f"--weights={j.entry.name}={j.entry.weights.location}" for j in jobs if j.entry.weights
+            )
             make_writable_folder(folder)
             for step in job.steps:
                 step.forget_failure()

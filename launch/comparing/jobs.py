@@ -73,8 +73,10 @@ class Job:
     entry: Entry
     seed: int
     folder: Path
-    pretraining: Step
+    pretraining: Step | None
     scorings: dict[str, Step]
+    tuned_on: dict[str, dict[str, int]]
+    """For each task, the size of the set that it is fine-tuned on."""
 
     @property
     def name(self) -> str:
@@ -82,11 +84,11 @@ class Job:
 
     @property
     def steps(self) -> list[Step]:
-        steps = [self.pretraining]
-        for scoring in self.scorings.values():
-            assert scoring.after is not None
-            steps += [scoring] if scoring.after is self.pretraining else [scoring.after, scoring]
-        return steps
+        steps = [step for scoring in self.scorings.values() for step in (self.tuning(scoring), scoring)]
+        return [step for step in (self.pretraining, *steps) if step]
+
+    def tuning(self, scoring: Step) -> Step | None:
+        return None if scoring.after is self.pretraining else scoring.after
 
     def next_step(self) -> Step | None:
         return next((step for step in self.steps if not (step.finished or step.failure)), None)
@@ -94,8 +96,8 @@ class Job:
 
 def jobs_of(plan: Plan, out: Path) -> list[Job]:
     """Every model's first seed comes before any second one, so that the table fills early."""
-    fingerprint = cache(lambda location: ShardSet(location).fingerprint)
-    jobs = [_Layout(plan, out, entry, seed, fingerprint).job() for entry in plan.entries for seed in entry.seeds]
+    opened = cache(ShardSet)
+    jobs = [_Layout(plan, out, entry, seed, opened).job() for entry in plan.entries for seed in entry.seeds]
     return sorted(jobs, key=lambda job: job.entry.seeds.index(job.seed))
 
 
@@ -105,55 +107,67 @@ class _Layout:
     out: Path
     entry: Entry
     seed: int
-    fingerprint: Callable[[str], str]
+    shards: Callable[[str], ShardSet]
 
     @property
     def folder(self) -> Path:
         return self.out / self.entry.name / f"seed-{self.seed}"
 
     def job(self) -> Job:
-        model = self._training(
-            "pre-training", "pretraining", self.entry.pretraining, {"shards": self.plan.shards}, None
-        )
-        scorings = {trial.task: self._scoring(trial, model) for trial in self.entry.trials}
-        return Job(self.entry, self.seed, self.folder, model, scorings)
+        entry, model = self.entry, None
+        if entry.pretraining:
+            assert self.plan.shards is not None
+            model = self._training("pre-training", "pretraining", entry.pretraining, {"shards": self.plan.shards}, None)
+        scorings = {trial.task: self._scoring(trial, model) for trial in entry.trials}
+        return Job(entry, self.seed, self.folder, model, scorings, {t.task: self._tuned_on(t) for t in entry.trials})
 
     def _training(self, title: str, name: str, how: Training, data: Mapping[str, str], after: Step | None) -> Step:
         log_every = max(1, min(how.resolved.trainer.log_every, how.steps // _LEAST_POINTS))
         keys = {"trainer.log_every": log_every, **how.overrides, "trainer.steps": how.steps, "trainer.seed": self.seed}
         sources = {key: data[key] for key in ("shards", "val_shards") if key in data}
-        digest = _digest(after, how.resolved.to_dict(), keys, [*map(self.fingerprint, sources.values())])
-        sources |= {"init": str(after.folder)} if after else {}
+        start, origin = self._start(after)
+        digest = _digest(origin, how.resolved.to_dict(), keys, [self.shards(s).fingerprint for s in sources.values()])
+        if self.entry.weights:  # A run that has begun ignores --init, so other weights need another folder.
+            name = f"{name}-{origin}"
+        sources |= {"init": start} if start else {}
         return self._step(title, name, ["train", how.recipe, *_flags(sources | keys)], digest, after)
 
-    def _scoring(self, trial: Trial, model: Step) -> Step:
+    def _scoring(self, trial: Trial, model: Step | None) -> Step:
         task, shards = trial.task, trial.data["test_shards"]
         if trial.tuning:
             model = self._training(f"fine-tuning for {task}", task, trial.tuning, trial.data, model)
         best = ["--best"] * bool(trial.tuning and "val_shards" in trial.data)
         settings = {f"task.{key}": value for key, value in trial.settings.items()}
-        device = self.entry.pretraining.resolved.trainer.accelerator
-        arguments = [
-            "evaluate",
-            task,
-            str(model.folder),
-            *best,
-            *_flags({"shards": shards, "device": device} | settings),
-        ]
-        digest = _digest(model, settings, self.fingerprint(shards))
+        flags = _flags({"shards": shards, "device": self.entry.trainer.accelerator} | settings)
+        scored, origin = self._start(model)
+        digest = _digest(origin, settings, self.shards(shards).fingerprint)
+        arguments = ["evaluate", task, str(scored), *best, *flags]
         return self._step(f"scoring {task}", f"{task}-scores-{digest}", arguments, digest, model)
 
+    def _start(self, after: Step | None) -> tuple[str | None, str | None]:
+        """The model that a step reads, and its digest."""
+        if after:
+            return str(after.folder), after.digest
+        weights = self.entry.weights
+        return (
+            (weights.location, _digest(None, weights.content, weights.spec["extractor"])) if weights else (None, None)
+        )
+
+    def _tuned_on(self, trial: Trial) -> dict[str, int]:
+        entries = [entry for _, entry in self.shards(trial.data["shards"]).shards] if trial.tuning else []
+        return {"train_videos": sum(e.records for e in entries), "train_captions": sum(e.captions for e in entries)}
+
     def _step(self, title: str, name: str, arguments: list[str], digest: str, after: Step | None) -> Step:
-        """All the steps of a job report to the W&B project of its pre-training."""
-        folder, wandb = self.folder / name, self.entry.pretraining.resolved.wandb
+        """All the steps of a job report to the W&B project of its first training."""
+        folder, wandb = self.folder / name, self.entry.wandb
         tracking = {"mode": wandb.mode, "project": wandb.project, "entity": wandb.entity}
         tracking |= {"group": self.plan.group or self.out.name, "name": str(folder.relative_to(self.out))}
         flags = _flags({"out": str(folder)} | {f"wandb.{key}": value for key, value in tracking.items() if value})
         return Step(title, [*arguments, *flags], folder, digest, after)
 
 
-def _digest(after: Step | None, *facts: Any) -> str:
-    return hashlib.sha256(json.dumps([after and after.digest, *facts], sort_keys=True).encode()).hexdigest()[:12]
+def _digest(origin: str | None, *facts: Any) -> str:
+    return hashlib.sha256(json.dumps([origin, *facts], sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _flags(values: Mapping[str, Any]) -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import resources
@@ -11,16 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import UserError
+from launch.comparing.published import Published
+from launch.comparing.weights import Weights, find_weights, named_paths
 from pipeline.config.parsing import flatten, parse_section, require_known, require_mapping
 from pipeline.config.schema import Recipe
-from pipeline.config.sections import require_at_least
+from pipeline.config.sections import TrainerConfig, WandbConfig, require_at_least
 from pipeline.config.task import TASKS, TaskConfig
+from pipeline.models.common.registry import find_sections
 from pipeline.recipe_loading import PLANS_FOLDER, load_recipe, read_yaml
 
 DATA_KEYS = ("shards", "val_shards", "test_shards")
-_PLAN_KEYS = ("models", "data", "budget", "seeds", "overrides", "tasks", "group")
+_PLAN_KEYS = ("models", "weights", "architectures", "data", "budget", "seeds", "overrides", "tasks", "group")
 _MODEL_KEYS = ("recipe", "overrides", "seeds", "tasks")
-_TASK_KEYS = ("recipe", "overrides", "budget", "settings", "data")
+_ARCHITECTURE_KEYS = ("seeds", "tasks")
+_TASK_KEYS = ("recipe", "overrides", "budget", "settings", "data", "published")
 _SET_BY_THE_PLAN = {"trainer.seed": "seeds", "trainer.steps": "budget", "wandb.group": "group"}
 _Load = Callable[..., Recipe]
 
@@ -60,6 +65,7 @@ class Trial:
     """None scores the pre-trained model as it is."""
     settings: dict[str, Any]
     data: dict[str, str]
+    published: Published | None = None
 
 
 @dataclass(frozen=True)
@@ -68,14 +74,29 @@ class Entry:
 
     name: str
     seeds: list[int]
-    pretraining: Training
+    pretraining: Training | None
     trials: list[Trial]
+    weights: Weights | None = None
+    """What it starts from, if it has no pre-training."""
+
+    @property
+    def trainer(self) -> TrainerConfig:
+        """That of its first training, as is `wandb`."""
+        return next((recipe.trainer for recipe in self._recipes), TrainerConfig())
+
+    @property
+    def wandb(self) -> WandbConfig:
+        return next((recipe.wandb for recipe in self._recipes), WandbConfig())
+
+    @property
+    def _recipes(self) -> list[Recipe]:
+        return [one.resolved for one in (self.pretraining, *(trial.tuning for trial in self.trials)) if one]
 
 
 @dataclass(frozen=True)
 class Plan:
     entries: list[Entry]
-    shards: str
+    shards: str | None
     group: str | None
 
 
@@ -83,70 +104,127 @@ def shipped_plans() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in (resources.files("recipes") / PLANS_FOLDER).iterdir())
 
 
-def load_plan(plan: str, data: Mapping[str, str | None], steps: int | None = None, load: _Load = load_recipe) -> Plan:
-    """`data` replaces the plan's own. `steps` is every pre-training's length, and the most of any fine-tuning."""
+def load_plan(
+    plan: str,
+    data: Mapping[str, str | None],
+    steps: int | None = None,
+    load: _Load = load_recipe,
+    weights: Sequence[str] | None = None,
+    find: Callable[[str], Weights | None] = find_weights,
+) -> Plan:
+    """`data` and `weights` replace the plan's own. `steps` is every pre-training's length, and the most of any
+    fine-tuning. Weights for which `find` gives None are left out.
+    """
     if not Path(plan).is_file():
         require_known([plan], shipped_plans(), "", "plan or missing file")
     source = Path(plan) if Path(plan).is_file() else resources.files("recipes") / PLANS_FOLDER / f"{plan}.yaml"
     values = _section(read_yaml(source, plan), _PLAN_KEYS, "")
     shared = _data(values.get("data"), "data.") | {key: value for key, value in data.items() if value}
-    if "shards" not in shared:
-        raise UserError("the plan names no shards to train on; add --shards")
     models, tasks = (require_mapping(values.get(key), key) for key in ("models", "tasks"))
-    if not (models and tasks):
+    paths = named_paths(weights) if weights else require_mapping(values.get("weights"), "weights")
+    architectures = _architectures(values)
+    if architectures and not (models or paths):
+        raise UserError(f"{plan} starts from trained models; name exports or runs with --weights")
+    if not ((models or paths) and tasks):
         raise UserError("a plan needs `models`, such as {univl: univl/small}, and `tasks`, such as {retrieval: {}}")
+    if models:
+        _require_shards(shared)
     require_known(tasks, TASKS, "tasks.", "task")
+    if both := [name for name in paths if name in models]:
+        raise UserError(f"the plan already has a model called {both[0]}; name the weights, as in --weights own=PATH")
     entries = []
     for name, model in models.items():
-        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,99}", name)):
-            raise UserError(f"models.{name} names a folder; use letters, digits, dots, dashes and pluses")
-        with _within(f"models.{name}"):
+        with _within(_place("models", name)):
             entries.append(_entry(name, model, values, shared, steps, load))
-    return Plan(entries, shared["shards"], None if values.get("group") is None else str(values["group"]))
+    for name, path in paths.items():
+        with _within(_place("weights", name)):
+            if found := find(str(path)):
+                own = architectures.get(found.spec["architecture"], {})
+                trials = _trials(own, values, found.spec, shared, steps, load)
+                entries.append(Entry(name, _seeds(own, values), None, trials, found))
+    return Plan(entries, shared.get("shards"), None if values.get("group") is None else str(values["group"]))
+
+
+def _architectures(plan: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    sections = {}
+    for name, keys in require_mapping(plan.get("architectures"), "architectures").items():
+        with _within(f"architectures.{name}"):
+            find_sections(name)
+            sections[name] = _section(keys, _ARCHITECTURE_KEYS, "")
+    return sections
+
+
+def _place(section: str, name: Any) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,99}", name)):
+        raise UserError(f"{section}.{name} names a folder; use letters, digits, dots, dashes and pluses")
+    return f"{section}.{name}"
+
+
+def _require_shards(data: dict[str, str]) -> None:
+    if "shards" not in data:
+        raise UserError("the plan names no shards to train on; add --shards")
 
 
 def _entry(name: str, model: Any, plan: dict[str, Any], data: dict[str, str], steps: int | None, load: _Load) -> Entry:
     own = _section({"recipe": model} if isinstance(model, str) else model, _MODEL_KEYS, "")
+    seeds, overrides = _seeds(own, plan), _overrides(plan) | _overrides(own)
+    budget = Budget(steps) if steps else parse_section(Budget, plan.get("budget"), "budget")
+    pretraining = _training(own.get("recipe"), overrides, budget, {}, load)
+    return Entry(name, seeds, pretraining, _trials(own, plan, pretraining.resolved.to_dict(), data, steps, load))
+
+
+def _seeds(own: dict[str, Any], plan: dict[str, Any]) -> list[int]:
     seeds = own.get("seeds", plan.get("seeds", [0]))
     numbers = isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)
     if not (numbers and 0 < len(seeds) == len(set(seeds))):
         raise UserError(f"seeds is {seeds!r}; list different whole numbers, as in [0, 1, 2]")
-    overrides = _overrides(plan) | _overrides(own)
-    budget = Budget(steps) if steps else parse_section(Budget, plan.get("budget"), "budget")
-    pretraining = _training(own.get("recipe"), overrides, budget, None, load)
+    return seeds
+
+
+def _trials(
+    own: dict[str, Any],
+    plan: dict[str, Any],
+    model: dict[str, Any],
+    data: dict[str, str],
+    steps: int | None,
+    load: _Load,
+) -> list[Trial]:
     own_tasks = require_mapping(own.get("tasks"), "tasks")
     require_known(own_tasks, plan["tasks"], "tasks.", "task")
     trials = []
     for task, common in plan["tasks"].items():
         with _within(f"tasks.{task}"):
             parts = [_section(part, _TASK_KEYS, "") for part in (common, own_tasks.get(task))]
-            trials.append(_trial(task, parts, pretraining.resolved, data, steps, load))
-    return Entry(name, seeds, pretraining, trials)
+            trials.append(_trial(task, parts, model, data, steps, load))
+    return trials
 
 
 def _trial(
-    task: str, parts: list[dict[str, Any]], model: Recipe, data: dict[str, str], steps: int | None, load: _Load
+    task: str, parts: list[dict[str, Any]], model: dict[str, Any], data: dict[str, str], steps: int | None, load: _Load
 ) -> Trial:
     """A model's own keys, the second of `parts`, go over the task's."""
     common, own = parts
+    keys = common | own
     data = data | _data(common.get("data"), "data.") | _data(own.get("data"), "data.")
     if "test_shards" not in data:
         raise UserError("there are no shards to score; add --test_shards")
     settings = require_mapping(common.get("settings"), "settings") | require_mapping(own.get("settings"), "settings")
     parse_section(TaskConfig, settings | {"name": task}, "settings")
-    if (recipe := (common | own).get("recipe")) is None:
-        return Trial(task, None, settings, data)
-    budget = parse_section(Budget, (common | own).get("budget"), "budget")
+    published = None if keys.get("published") is None else Published.parse(keys["published"])
+    if (recipe := keys.get("recipe")) is None:
+        return Trial(task, None, settings, data, published)
+    _require_shards(data)
+    budget = parse_section(Budget, keys.get("budget"), "budget")
     tuning = _training(recipe, _overrides(common) | _overrides(own), budget, model, load)
     if not tuning.resolved.task or tuning.resolved.task.name != task:
         raise UserError(f"{recipe} does not fine-tune for {task}; use finetune/{task}")
-    return Trial(task, replace(tuning, steps=min(tuning.steps, steps or tuning.steps)), settings, data)
+    return Trial(task, replace(tuning, steps=min(tuning.steps, steps or tuning.steps)), settings, data, published)
 
 
-def _training(recipe: Any, overrides: dict[str, Any], budget: Budget, model: Recipe | None, load: _Load) -> Training:
+def _training(recipe: Any, overrides: dict[str, Any], budget: Budget, model: dict[str, Any], load: _Load) -> Training:
     if not isinstance(recipe, str):
         raise UserError(f"recipe is {recipe!r}; name a shipped recipe such as univl/small, or a YAML file")
-    resolved = load(recipe, overrides, model.to_dict if model else dict)
+    resolved = load(recipe, overrides, lambda: copy.deepcopy(model))
     return Training(recipe, overrides, budget.steps_for(resolved), resolved)
 
 

@@ -12,7 +12,9 @@ from datamodules.core.files import json_text, publish
 from launch.comparing import plots
 from launch.comparing.jobs import Job, Step
 from launch.comparing.results import (
+    PUBLISHED_TITLE,
     Outcome,
+    beside_published,
     by_model,
     failure_lines,
     markdown,
@@ -46,9 +48,11 @@ def write_report(jobs: Sequence[Job], out: Path) -> list[Outcome]:
         for task, header, rows in tables(outcomes):
             if plot := _score_plot(outcomes, task):
                 publish(out / f"{task}.svg", plot)
-            sections += [f"<h2>{task}</h2>", _protocol(outcomes, task), _table(header, rows), plot]
+            sections += [f"<h2>{task}</h2>", _protocol(outcomes, task), _table(header, rows)]
+            sections += [_published(outcomes, task), plot]
             sections += [_examples(outcomes, task), _curves("Fine-tuning loss", _tunings(jobs, task))]
-        pretraining = _curves("Pre-training loss", [(job.entry.name, job.pretraining) for job in jobs], "h2")
+        pretrainings = [(job.entry.name, job.pretraining) for job in jobs if job.pretraining]
+        pretraining = _curves("Pre-training loss", pretrainings, "h2")
         publish(out / REPORT_NAME, _page(out.name, failure_lines(outcomes), "\n".join([*sections, pretraining])))
     return outcomes
 
@@ -79,6 +83,13 @@ def _protocol(outcomes: Sequence[Outcome], task: str) -> str:
     return "".join(f"<p>Scored on the {records} records of {escape(shards)}.</p>" for shards, records in sorted(used))
 
 
+def _published(outcomes: Sequence[Outcome], task: str) -> str:
+    beside, remarks = beside_published(outcomes, task)
+    table = _table(beside.header, beside.rows) if beside else ""
+    listed = "".join(f"<li>{escape(remark)}</li>" for remark in remarks)
+    return f"<h3>{PUBLISHED_TITLE}</h3>{table}<ul>{listed}</ul>" if remarks else ""
+
+
 def _score_plot(outcomes: Sequence[Outcome], task: str) -> str:
     if (score := plotted_score(outcomes, task)) is None:
         return ""
@@ -92,8 +103,7 @@ def _score_plot(outcomes: Sequence[Outcome], task: str) -> str:
 
 
 def _tunings(jobs: Sequence[Job], task: str) -> list[tuple[str, Step]]:
-    before = [(job, job.scorings[task].after) for job in jobs]
-    return [(job.entry.name, step) for job, step in before if step and step is not job.pretraining]
+    return [(job.entry.name, step) for job in jobs if (step := job.tuning(job.scorings[task]))]
 
 
 def _curves(title: str, runs: Sequence[tuple[str, Step]], tag: str = "h3") -> str:

@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from launch.comparing.jobs import Job, Step
+from launch.comparing.plan import Trial
+from launch.comparing.published import facts_of
 from pipeline.runs.run_folder import METRICS_NAME
-from pipeline.tasks.evaluation import RESULT_NAME
+from pipeline.tasks.evaluation import PREDICTIONS_NAME, RESULT_NAME
 from pipeline.tasks.registry import find_task
 
 FORMAT_VERSION = 1
 _NOT_SCORES = ("chance", "queries", "clips", "unreadable", "task", "baseline", "protocol", "format", "version")
 _MOST_COLUMNS = 5
+PUBLISHED_TITLE = "Against published scores"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Outcome:
     pretraining: dict[str, float]
     protocol: dict[str, Any]
     scoring: Step = field(repr=False)
+    published: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "scoring"}
@@ -49,16 +53,28 @@ class Table(NamedTuple):
 def outcomes_of(jobs: Sequence[Job]) -> list[Outcome]:
     outcomes = []
     for job in jobs:
-        cost = _cost(training_lines(job.pretraining.folder))
-        for task, step in job.scorings.items():
+        cost = _cost(training_lines(job.pretraining.folder) if job.pretraining else [])
+        for trial in job.entry.trials:
+            task, step = trial.task, job.scorings[trial.task]
             result = json.loads((step.folder / RESULT_NAME).read_bytes()) if step.finished else {}
             scores = {name: value for name, value in result.items() if name not in _NOT_SCORES}
             status: Any = "ok" if result else "failed" if step.failure else "pending"
             chance, protocol = result.get("chance", {}), result.get("protocol", {})
-            outcomes.append(
-                Outcome(job.entry.name, task, job.seed, status, scores, chance, step.failure, cost, protocol, step)
-            )
+            fields = scores, chance, step.failure, cost, protocol, step, _published(job, trial, result)
+            outcomes.append(Outcome(job.entry.name, task, job.seed, status, *fields))
     return outcomes
+
+
+def _published(job: Job, trial: Trial, result: dict[str, Any]) -> dict[str, Any] | None:
+    if not (trial.published and result):
+        return None
+    keys = (row["key"] for row in whole_lines(job.scorings[trial.task].folder / PREDICTIONS_NAME))
+    found = trial.published.against(facts_of(result, keys) | job.tuned_on[trial.task])
+    if trial.tuning and trial.tuning.steps != (whole := sum(trial.tuning.resolved.stage_steps().values())):
+        found["note"] = (
+            f"Fine-tuning took {trial.tuning.steps:,} steps, and its recipe has {whole:,}. {found['note']}".strip()
+        )
+    return found
 
 
 def whole_lines(path: Path) -> list[dict[str, Any]]:
@@ -93,13 +109,43 @@ def tables(outcomes: Sequence[Outcome]) -> list[Table]:
     return [_table(outcomes, task) for task in dict.fromkeys(outcome.task for outcome in outcomes)]
 
 
+def beside_published(outcomes: Sequence[Outcome], task: str) -> tuple[Table | None, list[str]]:
+    """The models whose split and inputs are the published ones, and a remark on each that has such scores."""
+    same: dict[str, list[Outcome]] = {}
+    quoted: dict[str, dict[str, float]] = {}
+    remarks = []
+    for model, seeds in by_model(outcomes, task).items():
+        if not (found := [one.published for one in seeds if one.published]):
+            continue
+        source, note = found[0]["source"], found[0]["note"]
+        if differences := "; ".join(dict.fromkeys(line for one in found for line in one["differences"])):
+            remarks.append(f"{model} is not comparable with {source}. These differ: {differences}.")
+        else:
+            same[model], quoted[model] = seeds, found[0]["scores"]
+            remarks.append(f"{model} has the split and inputs of {source}. {note}".strip())
+    names, digits = list(dict.fromkeys(name for scores in quoted.values() for name in scores)), _digits(task) + 1
+    rows = []
+    for model, seeds in same.items():
+        measured = (_spread([one.scores[name] for one in seeds if name in one.scores], digits) for name in names)
+        published = (f"{quoted[model][name]:g}" if name in quoted[model] else "-" for name in names)
+        rows += [[model, "measured", *measured], [model, "published", *published]]
+    return Table(task, ["Model", "Score", *names], rows) if rows else None, remarks
+
+
 def markdown(outcomes: Sequence[Outcome]) -> str:
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(_plain, cells))} |"
 
+    def grid(table: Table) -> str:
+        return "\n".join([line(table.header), "|" + "---|" * len(table.header), *map(line, table.rows)])
+
     blocks = []
-    for task, header, rows in tables(outcomes):
-        blocks += [f"## {task}", "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])]
+    for table in tables(outcomes):
+        blocks += [f"## {table.task}", grid(table)]
+        beside, remarks = beside_published(outcomes, table.task)
+        if remarks:
+            listed = "\n".join(f"- {_plain(remark)}" for remark in remarks)
+            blocks += [f"### {PUBLISHED_TITLE}", *([grid(beside)] if beside else []), listed]
     if failures := failure_lines(outcomes):
         blocks += ["## Failures", "\n".join(f"- {_plain(failure)}" for failure in failures)]
     return "\n\n".join(blocks) + "\n"
@@ -111,16 +157,21 @@ def failure_lines(outcomes: Sequence[Outcome]) -> list[str]:
 
 def _table(outcomes: Sequence[Outcome], task: str) -> Table:
     names, rows = shown_scores(outcomes, task), []
-    digits = 3 if task in ("captioning", "regression") else 1
+    digits = _digits(task)
     for model, seeds in by_model(outcomes, task).items():
         done = [one for one in seeds if one.status == "ok"]
         others = [f"{n} {status}" for status in ("failed", "pending") if (n := sum(o.status == status for o in seeds))]
         cells = [_spread([one.scores[name] for one in done if name in one.scores], digits) for name in names]
-        compute = f"{statistics.mean(one.pretraining['flops'] for one in done) / 1e12:.3g}" if done else "-"
+        flops = [one.pretraining["flops"] for one in done if one.pretraining["steps"]]
+        compute = f"{statistics.mean(flops) / 1e12:.3g}" if flops else "-"
         rows.append([model, *cells, compute, " + ".join([str(len(done))] * bool(done) + others)])
     if chance := next((one.chance for one in outcomes if one.task == task and one.chance), None):
         rows.append(["chance", *(_spread([chance[name]] if name in chance else [], digits) for name in names), "", ""])
     return Table(task, ["Model", *names, "Pre-training TFLOP", "Seeds"], rows)
+
+
+def _digits(task: str) -> int:
+    return 3 if task in ("captioning", "regression") else 1
 
 
 def _spread(values: Sequence[float], digits: int) -> str:

@@ -99,6 +99,8 @@ MISTAKES = [
     "search export dog nowhere.mp4",
     "caption export nowhere.mp4",
     "caption export videos --task.beams x",
+    "compare youcook2 --shards shards --test_shards shards --out new",
+    "compare youcook2 --weights nowhere --shards shards --test_shards shards --out new",
     "compare tinny --shards shards --test_shards shards --out new",
     "compare plan.yaml --shards shards --test_shards nowhere --out new",
     "compare plan.yaml --shards shards --test_shards shards --out file",
@@ -124,6 +126,7 @@ SOUND = [
     "extract videos --backbone detr --weights owner/model --out new/deep",
     f"{EVALUATE} --task.test_clips 2 --out new",
     "compare plan.yaml --shards shards --val_shards unused --test_shards shards --out new",
+    "compare youcook2 --weights export own=run --shards shards --test_shards shards --out new",
 ]
 
 

@@ -17,7 +17,7 @@ from datamodules.shards.format.manifest import Manifest
 from datamodules.shards.format.writer import encode_features, write_shard
 from launch.comparing import plots
 from launch.comparing.jobs import jobs_of
-from launch.comparing.plan import Budget, load_plan, shipped_plans
+from launch.comparing.plan import Budget, load_plan
 from launch.comparing.report import write_report
 from launch.comparing.running import local_slots
 from launch.processes.local import vidlang_command
@@ -161,7 +161,7 @@ def test_the_status_says_whether_too_many_runs_failed(features, tmp_path, capfd,
     assert [row["status"] for row in results(tmp_path)].count("failed") == failed
 
 
-@pytest.mark.parametrize("plan", shipped_plans())
+@pytest.mark.parametrize("plan", ["tiny", "msrvtt"])
 def test_a_shipped_plan_gives_all_ten_models_the_same_budget(plan):
     entries = load_plan(plan, {"shards": "a", "test_shards": "b"}).entries
     assert {entry.pretraining.resolved.architecture for entry in entries} == set(MODELS)
