@@ -20,6 +20,7 @@ from datamodules.evaluation_data import read_records
 from datamodules.shards.format.writer import Problem
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
+from pipeline.backbones.catalogue import needs_file
 from pipeline.config.task import FineTuning
 from pipeline.core.devices import inferring, pick_device
 from pipeline.core.naming import is_index
@@ -75,7 +76,7 @@ class Model(SavedModel):
     def index(self, videos: Videos, out: Location, skipped: list[Problem] | None = None) -> int:
         """Add the videos that it lacks to the search index in `out`, or to a new one. Returns how many those were."""
         self._matcher.method(EMBEDDINGS)
-        index = SearchIndex.for_weights(out, self.digest)
+        index = SearchIndex.for_weights(out, self._index_digest)
         before, since, waiting = len(index), time.monotonic(), {}
         embedded = self._stream(videos, "retrieval", self._matcher.clip_embeddings, skipped, set(index.names()))
         with closing(embedded), closing(with_progress(embedded, "Indexing", None, transient=True)) as results:
@@ -102,7 +103,7 @@ class Model(SavedModel):
         if isinstance(videos, SearchIndex):
             if method not in ("auto", EMBEDDINGS):
                 raise UserError(f"an index holds only embeddings; leave out the method {method}, or name the videos")
-            return videos.made_by(self.digest).nearest(self.embed_texts(query)[0].numpy(), top)
+            return videos.made_by(self._index_digest).nearest(self.embed_texts(query)[0].numpy(), top)
         found = [Found(name, float(score)) for name, score in self._scored(query, videos, method, skipped)]
         return sorted(found, key=lambda one: -one.score)[:top]
 
@@ -184,6 +185,14 @@ class Model(SavedModel):
     def _for_files(self) -> SavedModel:
         """With the recorded backbone, which is loaded once."""
         return reading_any(self, VideoFiles([], "the videos"))
+
+    @lazy
+    def _index_digest(self) -> str:
+        """Without a backbone that came from a file, so that a query needs no such file."""
+        if not needs_file(self.spec.extractor):
+            return self.digest
+        own = {name: tensor for name, tensor in self.weights.items() if not name.startswith("backbone.")}
+        return SavedModel(self.spec, own, self.text).digest
 
     @lazy
     def _matcher(self) -> Matcher:

@@ -151,6 +151,9 @@ def _architectures(plan: dict[str, Any]) -> dict[str, dict[str, Any]]:
         with _within(f"architectures.{name}"):
             find_sections(name)
             sections[name] = _section(keys, _ARCHITECTURE_KEYS, "")
+            for task, own in require_mapping(sections[name].get("tasks"), "tasks").items():
+                if quoted := _section(own, _TASK_KEYS, f"tasks.{task}.").get("published"):
+                    Published.parse(quoted)
     return sections
 
 

@@ -31,6 +31,8 @@ ELSEWHERE = {
     "doctor.md": "doctor's own tests run it, alone and through Slurm",
     "tracking.md": "tests/pipeline/tracking/test_tracking*.py run such jobs, the login, the sync and the page's sweep",
     "vidlang import vatt": "tests/pipeline/models/test_vatt_reference.py installs TensorFlow and runs it",
+    "s3d_howto100m.pth": "tests/pipeline/backbones/test_imported_on_video.py runs each command with a stand-in",
+    "--weights univl-authors": "tests/launch/comparing/test_published.py runs both plans",
     "torchrun": "tests/launch/processes/test_processes.py runs it on two nodes",
     "export TORCH": "the same",
     "https://host/": "tests/datamodules/shards/test_stores.py reads signed URLs on loopback",

@@ -128,6 +128,7 @@ def test_a_real_result_has_every_fact_that_retrieval_is_held_to(unbroken, featur
     [
         ({"architectures": {"univle": {}}}, "in architectures.univle"),
         ({"architectures": {"univl": {"recipe": "univl/tiny"}}}, "unknown plan key"),
+        ({"architectures": {"hero": {"tasks": {"retrieval": {"published": {"source": "a"}}}}}}, "published.scores"),
         ({"models": {"univl": "univl/tiny"}}, "already has a model called univl"),
         ({"published": {"source": "a", "scores": {"R@1": 1}, "conditions": {}}}, "conditions under which"),
         ({"published": {"source": "a", "scores": {"R@1": 1}, "conditions": {"test_clip": 1}}}, "did you mean"),

@@ -70,6 +70,8 @@ def test_every_command_takes_the_file_and_what_it_writes_keeps_it(tmp_path, capf
     assert status == 0 and len(json.loads(found)["videos"]) == 2
     assert cli(capfd, "export", "univl", "--out", tmp_path / "whole", *given)[0] == 0
     assert cli(capfd, "search", tmp_path / "whole", "chop", "clips", *quick)[1] == found
+    assert cli(capfd, "index", "univl", "clips", "--out", tmp_path / "index", *given, *quick)[0] == 0
+    assert cli(capfd, "search", "univl", "chop", tmp_path / "index")[0] == 0
     assert cli(capfd, "caption", "univl", "clips", "--task.beams", 1, *given, *quick)[0] == 0
     status, result, _ = cli(capfd, "evaluate", "retrieval", "univl", "--shards", "shards", *given, *quick)
     assert status == 0 and json.loads(result)["protocol"]["inputs"] == ["frames"]
