@@ -74,16 +74,20 @@ class TextTokenizer:
 
         The library's own trainer breaks ties differently from run to run, so a run could not be repeated with it.
         """
-        # Stripping accents would also strip the vowels of Hindi and the voicing marks of Japanese.
-        normalizer, splitter = normalizers.BertNormalizer(strip_accents=False), pre_tokenizers.BertPreTokenizer()
+        # Stripping accents lets a vocabulary of ASCII spell more. It would also strip the vowels of Hindi.
+        texts = list(texts)
+        is_ascii = all(map(str.isascii, texts))
+        normalizer = normalizers.BertNormalizer(strip_accents=None if is_ascii else False)
+        splitter = pre_tokenizers.BertPreTokenizer()
         counts = Counter(
             word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
         )
         words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
-        characters = sorted({character for word in counts for character in word})
+        characters = sorted({character for word in (words if is_ascii else counts) for character in word})
         pieces = dict.fromkeys([*_SPECIAL_TOKENS, *words, *characters, *(f"##{c}" for c in characters)])
+        limits = {} if is_ascii else {"max_input_chars_per_word": _LONGEST_WORD}
         vocabulary = {piece: number for number, piece in enumerate(pieces)}
-        tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]", max_input_chars_per_word=_LONGEST_WORD))
+        tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]", **limits))
         tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, splitter, decoders.WordPiece()
         tokenizer.add_special_tokens(_SPECIAL_TOKENS)
         return cls(tokenizer.to_str())
