@@ -16,13 +16,14 @@ from datamodules.core.errors import UserError
 
 _CONVERT = """
 import sys
+import numpy as np
 from safetensors.numpy import save_file
 import tensorflow as tf
 
 reader = tf.train.load_checkpoint(sys.argv[1])
 types = reader.get_variable_to_dtype_map()
 names = [name for name in types if types[name].is_floating and "/.OPTIMIZER_SLOT/" not in name]
-save_file({name: reader.get_tensor(name).astype("float32") for name in names}, sys.argv[2])
+save_file({name: np.asarray(reader.get_tensor(name), "float32") for name in names}, sys.argv[2])
 """
 
 
