@@ -90,7 +90,8 @@ def continued_state(
     if changes and not allow_changes:
         raise UserError(
             f"this command does not continue the run saved in {checkpoint.location}: {'; '.join(changes)}. "
-            "Use another --out for a new run, or add --allow_changes to go on regardless"
+            "Give the run's own config.yaml as the recipe to go on as it began, use another --out for a new run, "
+            "or add --allow_changes to go on regardless"
         )
     for change in changes:
         log.warning(f"going on although {change}")

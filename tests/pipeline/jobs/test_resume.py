@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+import pipeline
 from datamodules import UserError
 from pipeline.models.univl.batch import UniVLCollator
 from tests.ranks import NO_DROPOUT, STRATEGIES, Case, KillAfter, KillWhileSaving, RecordKeys, SignalDuring, launch
@@ -159,6 +160,14 @@ def test_continuing_with_a_difference_is_refused_unless_allowed(features, tmp_pa
     assert train_toy(shards, run, {"trainer.steps": 4} | change, allow_changes=True).finished
     assert [row["step"] for row in curve(run)] == [1, 2, 3, 4]
     assert saved_tensors(run)["weights/word_head.dense.bias"].shape == (change.get("model.width", 16),)
+
+
+def test_a_run_whose_shipped_recipe_has_changed_continues_with_its_own_config(features, tmp_path, unbroken):
+    train_toy(features, tmp_path, callbacks=[SignalDuring(15)])
+    with pytest.raises(UserError, match=r"own config\.yaml as the recipe"):
+        train_toy(features, tmp_path, {"stages.joint.warmup": 0.5})
+    assert pipeline.train(tmp_path / "config.yaml", features, tmp_path).finished
+    assert_identical_runs(tmp_path, unbroken)
 
 
 def test_a_finished_run_is_left_alone_or_extended_on_request(features, tmp_path, unbroken):
