@@ -7,7 +7,6 @@ of one small layer, so the figures are those of `curate` itself and leave out a 
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -24,6 +23,12 @@ from pipeline.backbones.hub import weights_label
 from tests.image_text import COLOURS, write_clip_model
 
 _SHARD_RECORDS, _ROWS, _WIDTH, _COPY_EVERY = 2000, 4, 768, 100
+_MEASURING = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(chr(0), used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 
 
 def measure(sizes: list[int]) -> dict[int, dict[str, float]]:
@@ -53,18 +58,20 @@ def _write_shards(folder: Path, records: int, weights: str) -> Path:
 def _curate(shards: Path, records: int, scorer: Path, out: Path) -> dict[str, float]:
     pattern = f"{shards}/shard-{{000000..{records // _SHARD_RECORDS - 1:06d}}}.tar"
     flags = ["--out", str(out), "--scorer", str(scorer), "--min_score=-0.06", "--json"]
-    start = time.perf_counter()
-    with subprocess.Popen([*vidlang_command(), "curate", pattern, *flags], stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
-        printed, (_, _, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+    printed, figures = run_measured(["curate", pattern, *flags])
     report = json.loads(printed)
-    return {
-        "seconds": time.perf_counter() - start,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_gigabytes": usage.ru_maxrss * 1024 / 1e9,
-        "kept_videos": report["kept_videos"],
-        "duplicates": report["dropped_videos"].get("duplicate", 0),
-    }
+    return figures | {"kept_videos": report["kept_videos"], "duplicates": report["dropped_videos"].get("duplicate", 0)}
+
+
+def run_measured(arguments: list[object]) -> tuple[str, dict[str, float]]:
+    """What a vidlang command printed, its time, and the peak memory of its largest process."""
+    start = time.perf_counter()
+    # Through a small parent, as a process's peak would otherwise start from this one's size.
+    command = [sys.executable, "-c", _MEASURING, *vidlang_command(), *map(str, arguments)]
+    printed, _, usage = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.rpartition("\0")
+    cpu_seconds, kilobytes = map(float, usage.split())
+    seconds = time.perf_counter() - start
+    return printed, {"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_gigabytes": kilobytes * 1024 / 1e9}
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from pipeline.config.corpus import DEFAULT_SCORER
 from pipeline.core.devices import fastest_precision, pick_device
 from pipeline.corpus.extraction.storing import mirroring
 from tests.copies import frames_of, write_copy
-from tests.speech import WHISPER
+from tests.image_text import write_clip_model
+from tests.speech import RATE, WHISPER, said
 from tests.support import curve, lines, vidlang
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3 * 3600)]
@@ -47,6 +48,29 @@ def test_from_a_recording_to_a_trained_model(shared, tmp_path):
     smaller = ["--stages.all.global_batch_size", 16, "--stages.all.group_size", 4, "--steps", 6]
     vidlang("train", "univl/small", "--shards", "narrated", "--out", "run", *smaller, cwd=tmp_path)
     assert curve(tmp_path / "run")[-1]["step"] == 6
+
+
+def test_a_video_of_ten_hours_takes_little_more_memory_than_one_of_a_minute(tmp_path):
+    def peaks(name, seconds):
+        (folder := tmp_path / name).mkdir()
+        sentence, sound = said("Now pour in the water and wait.")[::3], np.zeros(seconds * RATE // 3, np.float32)
+        sound[-2 * len(sentence) : -len(sentence)] = sentence
+        slides = np.random.default_rng(0).integers(0, 255, (seconds // 10, 32, 32, 3), np.uint8)
+        write_video(folder / "talk.mp4", slides, 0.1, sound, RATE // 3)
+        scorer = write_clip_model(folder / ".scorer", steps=0)
+        commands = [
+            ["prepare", "videos", "--videos", folder, "--out", folder / "raw"],
+            ["transcribe", folder / "raw", "--out", folder / "narrated", "--model", WHISPER],
+            ["curate", folder / "narrated", "--out", folder / "curated", "--scorer", scorer],
+        ]
+        measured = [curation_scale.run_measured(command)[1]["peak_gigabytes"] for command in commands]
+        (caption,) = ShardSet(folder / "curated")[0].captions
+        assert "water" in caption.text and caption.start > seconds - 20
+        return np.array(measured)
+
+    short, long = peaks("short", 60), peaks("long", 36_000)
+    print(short, long)
+    assert (long < short + 0.5).all()
 
 
 def test_transcribing_is_as_right_as_the_librarys_pipeline_and_faster(shared):

@@ -1,6 +1,6 @@
 """A video's fingerprint: a short vector for each instant, which re-encoding and rescaling barely change.
 
-The vector holds the lowest frequencies of the grey picture. Its signs make a key, by which copies are found without
+The vector holds the picture's lowest frequencies. Its signs make a key, by which copies are found without
 comparing every video with every other. Without pixels, it is a projection of the stored features.
 """
 
@@ -24,7 +24,8 @@ from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.corpus.curation.measurements import Arrays
 
-WIDTH, KEY_BITS = 64, 36
+_GREY_WAVES, _COLOUR_WAVES, _COLOUR_WEIGHT = 64, 8, 2.0
+WIDTH, KEY_BITS = _GREY_WAVES + 2 * _COLOUR_WAVES, 36
 NO_FINGERPRINT: Arrays = {"vectors": np.empty((0, WIDTH), np.int8), "keys": np.empty(0, np.int64)}
 
 _RATE, _SIDE = 8.0, 32
@@ -38,7 +39,7 @@ _BITS = 1 << np.arange(KEY_BITS, dtype=np.uint64)
 _TURNS = np.array([[1, 0, 1, 0], [0, 1, 1, 0], [0, 0, 0, 1]], np.uint64)
 """Each column says which of the three weakest signs one more key turns."""
 _SAMPLED_RECORDS = 512
-_SAME_PICTURES, _SAME_MOTION, _STILL = 0.85, 0.5, 0.004
+_SAME_PICTURES, _OTHER_COLOURS, _SAME_MOTION, _STILL = 0.85, 0.08, 0.5, 0.004
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,9 @@ def fingerprint(vectors: np.ndarray) -> Arrays:
 
 
 def are_copies(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether at least half of the shorter runs along the other, with the same pictures and the same changes.
+    """Whether at least half of the shorter runs along the other, with the same pictures, colours and changes.
 
-    The second test tells apart two videos from one fixed camera, whose pictures are mostly the same background.
+    The last test tells apart two videos from one fixed camera, whose pictures are mostly the same background.
     """
     long, short = sorted((first.astype(np.float32) / 127, second.astype(np.float32) / 127), key=len, reverse=True)
     size = len(long) + len(short)
@@ -115,6 +116,8 @@ def are_copies(first: np.ndarray, second: np.ndarray) -> bool:
     if likeness[best := likeness.argmax()] < _SAME_PICTURES:
         return False
     both = long[starts[best] : stops[best]], short[starts[best] - offsets[best] : stops[best] - offsets[best]]
+    if np.square(both[0] - both[1])[:, _GREY_WAVES:].sum(1).mean() > _OTHER_COLOURS:
+        return False
     one, other = (part - part.mean(0) for part in both)
     motions = float(np.square(one).sum()), float(np.square(other).sum())
     if max(motions) < _STILL * len(one):
@@ -127,12 +130,18 @@ def _of_pixels(stored: StoredRecord) -> np.ndarray:
     times, parts = frame_times(np.arange(row_count(duration, _RATE)), _RATE, 1), []
     with open_video(stored.video_file()) as video:
         for first in range(0, len(times), _ROWS_AT_ONCE):
-            grey = (
-                video.frames_at(times[first : first + _ROWS_AT_ONCE], _SIDE).mean(3, np.float32).reshape(-1, _SIDE**2)
-            )
-            # Not `@`: a fork cannot use the threads of its parent's BLAS.
-            parts.append(np.einsum("ij,kj->ik", grey, _waves()) * (grey.std(1) >= _BLANK)[:, None])
+            parts.append(vectors_of(video.frames_at(times[first : first + _ROWS_AT_ONCE], _SIDE)))
     return np.concatenate(parts)
+
+
+def vectors_of(frames: np.ndarray) -> np.ndarray:
+    """The grey picture's waves, and then a few of its red and its blue less that grey."""
+    pixels = frames.reshape(len(frames), _SIDE**2, 3).astype(np.float32)
+    grey, waves = pixels.mean(2), _waves()
+    planes = [(grey, waves), *((_COLOUR_WEIGHT * (pixels[..., n] - grey), waves[:_COLOUR_WAVES]) for n in (0, 2))]
+    # Not `@`: a fork cannot use the threads of its parent's BLAS.
+    vectors = np.concatenate([np.einsum("ij,kj->ik", plane, some) for plane, some in planes], 1)
+    return vectors * (pixels.std(1).max(1) >= _BLANK)[:, None]
 
 
 @cache
@@ -140,7 +149,7 @@ def _waves() -> np.ndarray:
     """The lowest cosines but the constant one. Each is weighted by its frequency, as pictures have less of the high."""
     cosines = np.cos(np.pi * np.outer(np.arange(_SIDE), np.arange(_SIDE) + 0.5) / _SIDE)
     cosines /= np.linalg.norm(cosines, axis=1, keepdims=True)
-    lowest = sorted(np.ndindex(_SIDE, _SIDE), key=lambda wave: (wave[0] ** 2 + wave[1] ** 2, wave))[1 : WIDTH + 1]
+    lowest = sorted(np.ndindex(_SIDE, _SIDE), key=lambda wave: (wave[0] ** 2 + wave[1] ** 2, wave))[1 : _GREY_WAVES + 1]
     return np.array([np.hypot(y, x) * np.outer(cosines[y], cosines[x]).ravel() for y, x in lowest], np.float32)
 
 

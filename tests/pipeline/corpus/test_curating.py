@@ -258,3 +258,10 @@ def test_mistakes_are_named_before_any_work(noisy, features, clip, tmp_path):
         with pytest.raises(UserError, match=message):
             pipeline.curate(shards, tmp_path, **{"scorer": clip} | options)
     assert not list(tmp_path.iterdir())
+
+
+def test_videos_that_differ_only_in_colour_are_not_copies(tmp_path):
+    for colour in COLOURS:
+        write_video(tmp_path / f"{colour}.mp4", scene(colour, 2, 0), FPS)
+    prepare("videos", None, tmp_path, tmp_path / "shards", workers=0)
+    assert pipeline.curate(tmp_path / "shards", tmp_path / "out", scorer="none", workers=0).kept_videos == len(COLOURS)
