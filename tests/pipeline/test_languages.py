@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import pipeline
 from datamodules import prepare
 from datamodules.media import write_video
 from pipeline.tasks.language.caption_metrics import caption_scores, has_java, tokenised
@@ -86,3 +87,16 @@ def test_an_english_vocabulary_is_warned_of(chinese, videos, caplog):
     assert "univl/multilingual" not in caplog.text
     Bench.new("univl", chinese / "shards", bert)
     assert "univl/multilingual" in caplog.text
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(1800)
+def test_the_multilingual_recipe_learns_chinese_and_answers_in_english(chinese, tmp_path, caplog):
+    pipeline.extract(chinese / "shards", "resnet18", tmp_path / "features")
+    pipeline.train("univl/multilingual", tmp_path / "features", tmp_path / "run", {"trainer.steps": 12})
+    assert "cannot spell" not in caplog.text
+    scores = pipeline.load(tmp_path / "run").score(
+        [*CHINESE.values(), "a bright red picture", "a blue sky with two clouds"],
+        [chinese / "red0.mp4", chinese / "blue1.mp4"],
+    )
+    assert scores.argmax(1).tolist() == [0, 1, 0, 1]
