@@ -3,12 +3,13 @@
     index.json        the format's version, and which weights made the embeddings
     part-<random>/    some videos, written together and never changed
 
-A query scans every video's int8 code with `usearch`, and then scores the best few exactly. Unlike a graph or a set of
+A query scans every video's int8 code with `numkong`, and then scores the best few exactly. Unlike a graph or a set of
 clusters, that needs no training, so its results do not depend on how the collection grew.
 """
 
 from __future__ import annotations
 
+import heapq
 import json
 import os
 import uuid
@@ -25,7 +26,7 @@ from pipeline.core.naming import INDEX_NAME
 
 _FORMAT, _VERSION = "vidlang-search-index", 1
 _LARGEST_CODE = 127
-_CANDIDATES_A_RESULT, _FEWEST_CANDIDATES = 3, 30
+_CANDIDATES_A_RESULT, _FEWEST_CANDIDATES = 4, 40
 
 
 class Found(NamedTuple):
@@ -36,11 +37,22 @@ class Found(NamedTuple):
 class _Part(NamedTuple):
     embeddings: np.ndarray
     codes: np.ndarray
-    """The embeddings less their mean, in steps of `scales`. The mean adds the same to every score."""
+    """The embeddings less their `mean`, in steps of `scales`."""
+    mean: np.ndarray
     scales: np.ndarray
     names: np.ndarray
     """UTF-8, end to end."""
     edges: np.ndarray
+
+    def roughly_best(self, query: np.ndarray, count: int) -> Iterator[tuple[float, int]]:
+        """The estimated scores and the numbers of the videos whose codes fit best."""
+        import numkong  # The kernels of usearch, whose own exact search takes three times as long.
+
+        scaled = query * self.scales
+        step = max(np.abs(scaled).max(), 1e-30) / _LARGEST_CODE
+        products = np.asarray(numkong.cdist(np.rint(scaled / step).astype(np.int8)[None], self.codes, metric="dot"))[0]
+        rows = products.argpartition(-min(count, len(products)))[-count:]
+        return zip((step * products[rows] + query @ self.mean).tolist(), rows.tolist(), strict=True)
 
     def name(self, number: int) -> str:
         return os.fsdecode(self.names[self.edges[number] : self.edges[number + 1]].tobytes())
@@ -82,12 +94,10 @@ class SearchIndex:
     def add(self, names: Sequence[str], embeddings: np.ndarray) -> None:
         if not np.isfinite(stored := embeddings.astype(np.float32)).all():
             raise UserError("the model's embeddings are not finite; use a checkpoint from before it diverged")
-        centred, encoded = stored - stored.mean(0), [os.fsencode(name) for name in names]
-        scales = np.maximum(np.abs(centred).max(0), 1e-12) / _LARGEST_CODE
-        edges = np.cumsum([0, *map(len, encoded)])
-        part = _Part(
-            stored, np.rint(centred / scales).astype(np.int8), scales, np.frombuffer(b"".join(encoded), np.uint8), edges
-        )
+        mean, encoded = stored.mean(0), [os.fsencode(name) for name in names]
+        scales = np.maximum(np.abs(stored - mean).max(0), 1e-12) / _LARGEST_CODE
+        codes, edges = np.rint((stored - mean) / scales).astype(np.int8), np.cumsum([0, *map(len, encoded)])
+        part = _Part(stored, codes, mean, scales, np.frombuffer(b"".join(encoded), np.uint8), edges)
         name = f"part-{uuid.uuid4().hex}"
         (staging := self.folder / f".{name}").mkdir()
         for field, array in part._asdict().items():
@@ -98,21 +108,14 @@ class SearchIndex:
 
     def nearest(self, query: np.ndarray, top: int) -> list[Found]:
         """By the dot product with a text's embedding, best first."""
-        from usearch.index import MetricKind, search
-
-        found: list[tuple[float, int, int]] = []
-        for number, part in enumerate(self._parts):
-            scaled = query * part.scales
-            code = np.rint(scaled * (_LARGEST_CODE / max(np.abs(scaled).max(), 1e-30))).astype(np.int8)
-            count = min(len(part.codes), max(_FEWEST_CANDIDATES, _CANDIDATES_A_RESULT * top))
-            rows = np.sort(search(part.codes, code, count, MetricKind.IP, exact=True).keys.astype(np.int64))
-            scores = np.einsum("ij,j->i", part.embeddings[rows], query, dtype=np.float64)
-            found += zip(scores.tolist(), [number] * len(rows), rows.tolist(), strict=True)
-        best: dict[str, float] = {}
-        for score, number, row in sorted(found, key=lambda one: -one[0]):
-            if len(best) < top:  # Two commands that ran at once may both have added a video.
-                best.setdefault(self._parts[number].name(row), score)
-        return [Found(*one) for one in best.items()]
+        count = max(_FEWEST_CANDIDATES, _CANDIDATES_A_RESULT * top)
+        candidates = [(score, part, row) for part in self._parts for score, row in part.roughly_best(query, count)]
+        # By name, as two commands that ran at once may both have added a video.
+        scores = {
+            part.name(row): float(part.embeddings[row] @ query.astype(np.float64))
+            for _, part, row in heapq.nlargest(count, candidates, key=lambda one: one[0])
+        }
+        return sorted((Found(*one) for one in scores.items()), key=lambda one: -one.score)[:top]
 
     @lazy
     def _parts(self) -> list[_Part]:
