@@ -14,7 +14,6 @@ from datamodules.formats.common.drafts import Draft, as_text
 from datamodules.formats.common.files import list_files, read_json
 from datamodules.formats.common.splits import refuse_split
 from datamodules.formats.common.videos import AUDIO_SUFFIXES, VideoFolder, has_video_suffix
-from datamodules.media.subtitles import read_subtitles
 
 CAPTIONS_FROM = "captions_from"
 """The key of a record's `labels` which says that its captions are what is spoken: from `subtitles` or `speech`."""
@@ -22,6 +21,8 @@ CAPTIONS_FROM = "captions_from"
 
 def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]:
     refuse_split(split, annotations)
+    if not annotations.is_dir():
+        raise UserError(f"{annotations} is a file; for videos, leave out --annotations, or name a folder of subtitles")
     files = set(list_files(videos))
     stems = Counter(posixpath.splitext(name)[0] for name in files if has_video_suffix(name))
     if not stems:
@@ -44,6 +45,8 @@ def read(annotations: Path, videos: Path, split: str | None) -> Iterator[Source]
 
 def with_own_subtitles(source: Source) -> Source:
     """With the subtitles inside its file, unless some lay beside it. This reads the whole file, so a worker does it."""
+    from datamodules.media.subtitles import read_subtitles
+
     if _is_sound(source.path):
         raise BadSample("it is a sound with no picture")
     if source.record.captions:

@@ -181,7 +181,7 @@ def test_the_command_on_two_devices_writes_the_same(curated, noisy, clip, tmp_pa
     shutil.copytree(frames := next(curated[0].glob("measurements/frames-*")), out / "measurements" / frames.name)
     status, printed, _ = cli(capfd, "curate", noisy, "--out", out, "--scorer", clip, "--json", *flags)
     assert (status, json.loads(printed)["kept_captions"]) == (0, 7)
-    assert all(files_in(out)[name] == content for name, content in files_in(curated[0]).items())
+    assert "scores.jsonl" in files_in(out) and files_in(out).items() <= files_in(curated[0]).items()
 
 
 @pytest.mark.parametrize("model", ["univl", "clipbert", "videobert"])
