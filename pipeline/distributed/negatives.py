@@ -1,4 +1,4 @@
-"""A pool of negatives that spans all ranks and passes of a step, with the gradient of the whole batch.
+"""A pool of negatives that spans all ranks and micro-batches of a step, with the gradient of the whole batch.
 
 Each micro-batch computes the loss over the whole pool, in which only its own embeddings carry a graph. The gradient
 that reaches them is then exactly the full batch's, with no collective in the backward pass. With several micro-batches
@@ -14,7 +14,7 @@ from datamodules.batches.batching import BatchPlan
 
 
 def gather_pool(own_rows: list[Tensor], plan: BatchPlan, rank: int) -> Tensor:
-    """`(global_batch_size, ...)` without a graph, from this rank's embeddings in each pass. Every rank must call it."""
+    """`(global_batch_size, ...)` without a graph, from this rank's micro-batches. Every rank must call it."""
     own = torch.cat([e[: _given(plan, rank, index)] for index, e in enumerate(own_rows)]).detach()
     if plan.world_size == 1:
         return own
@@ -30,7 +30,7 @@ def gather_pool(own_rows: list[Tensor], plan: BatchPlan, rank: int) -> Tensor:
 
 
 def with_live_rows(pool: Tensor, live: Tensor, plan: BatchPlan, rank: int, index: int) -> Tensor:
-    """The pool with one pass's rows replaced by `live`. A filler replaces none, and so gets a zero gradient."""
+    """The pool with one micro-batch's rows replaced by `live`. A filler replaces none, and gets a zero gradient."""
     first, count = plan.groups_of(rank, index).start * plan.group_size, _records(plan, rank, index)
     # Gradients are averaged over ranks and passes, and only this pass of this team has a gradient for these rows.
     scaled = live.detach() + (live - live.detach()) * (plan.world_size * plan.micro_batches / len(plan.team_of(rank)))

@@ -17,6 +17,11 @@ from tests.support import cli, steps_done, toy_arguments, wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 REQUEUE = shlex.join([sys.executable, "-c", "from launch.processes.slurm_task import requeue; requeue()"])
+# Once one task fails, srun sends the other SIGTERM. So neither goes on until both ignore it.
+IGNORING_SIGTERM = (
+    "trap '' TERM; touch $VIDLANG_ENDING_FILE.deaf-$n-$SLURM_PROCID; "
+    "until [ -e $VIDLANG_ENDING_FILE.deaf-$n-$((1 - SLURM_PROCID)) ]; do sleep 0.05; done"
+)
 ON_GPUS = {"trainer.accelerator": "auto", "stages.all.global_batch_size": 16}
 
 
@@ -64,7 +69,7 @@ def finish(job, folder):
 
 
 def test_an_outage_is_restarted_then_requeued_a_bounded_number_of_times(tmp_path):
-    job = start(tmp_path, "trap '' TERM; exit 69", "--restarts=1", "--requeues=1")
+    job = start(tmp_path, f"{IGNORING_SIGTERM}; exit 69", "--restarts=1", "--requeues=1")
     assert finish(job, tmp_path) == (69, 1, 4)
     assert "not requeued more than 1 times in a row" in (tmp_path / f"{job}.log").read_text()
 
@@ -98,7 +103,9 @@ def test_ranks_without_scontrol_are_requeued_by_the_script(tmp_path):
     ],
 )
 def test_each_status_gets_its_restarts_and_requeues(tmp_path, ranks, outcome):
-    job = start(tmp_path, f"trap '' TERM; {ranks}" if "sleep" not in ranks else ranks, "--restarts=1", "--requeues=1")
+    job = start(
+        tmp_path, f"{IGNORING_SIGTERM}; {ranks}" if "sleep" not in ranks else ranks, "--restarts=1", "--requeues=1"
+    )
     assert finish(job, tmp_path) == outcome, (tmp_path / f"{job}.log").read_text()
 
 
