@@ -61,8 +61,12 @@ class ShardSet:
                 yield self.read(shard, record)
 
     def __getitem__(self, number: int) -> StoredRecord:
+        return self.read(*self.place_of(number))
+
+    def place_of(self, number: int) -> tuple[int, int]:
+        """A record's shard, and its number within that."""
         shard = int(np.searchsorted(self._ends, number, side="right"))
-        return self.read(shard, number - int(self._ends[shard] - self.counts[shard]))
+        return shard, number - int(self._ends[shard] - self.counts[shard])
 
     def read(self, shard: int, record: int) -> StoredRecord:
         folder, entry = self.shards[shard]

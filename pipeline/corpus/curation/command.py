@@ -104,10 +104,11 @@ def curate(
 
     workers = available_cores() if workers is None else workers
     prints = []
-    for one in (source, *tests) if fingerprinter else ():
-        assert fingerprinter is not None
-        prints.append(Measurement.under(root, "fingerprints", one, NO_FINGERPRINT, fingerprinter))
-        prints[-1].take(share, partial(fingerprinter.measure, one, workers, decode_deadline), "Fingerprinting", None)
+    if fingerprinter:
+        prints = [Measurement.under(root, "fingerprints", s, NO_FINGERPRINT, fingerprinter) for s in (source, *tests)]
+        for each in prints:
+            measure = partial(fingerprinter.measure, each.source, workers, decode_deadline)
+            each.take(share, measure, "Fingerprinting", None)
     if world_size > 1:
         return CurationReport(len(source), sum(entry.captions for _, entry in source.shards), is_finished=False)
 

@@ -69,16 +69,14 @@ class Judge:
     def mismatched(self) -> np.ndarray:
         """The scores of some clips with other videos' captions. They show what a score means on this set."""
         numbers, rng = self.source.spread(_SAMPLED_CAPTIONS), np.random.default_rng(0)
-        firsts = np.cumsum(self.source.counts) - self.source.counts
         drawn: list[tuple[Place, str, Span]] = []
         for found in read_records(self.source, lambda number, stored: [(number, stored.record)], numbers):
             if isinstance(found, Problem):
                 continue
             number, record = found
-            shard = int(firsts.searchsorted(number, "right")) - 1
             for index in rng.permutation(len(record.captions))[: _SAMPLED_CAPTIONS // len(numbers)]:
                 caption = record.captions[index]
-                drawn.append(((shard, number - int(firsts[shard])), caption.text, span_of(caption, record.duration)))
+                drawn.append((self.source.place_of(number), caption.text, span_of(caption, record.duration)))
         drawn = [drawn[index] for index in rng.permutation(len(drawn))]
         pairs: dict[Place, list[tuple[str, Span]]] = {}
         for index, (place, _, span) in enumerate(drawn):

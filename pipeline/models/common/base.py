@@ -170,17 +170,18 @@ class Network(nn.Module, ABC):
             clean = batch.clean
             sides = self.embed_text(clean.ids, clean.text), self.embed_video(batch.video, clean.frames)
             losses.embeddings[EMBEDDING_OBJECTIVE] = tuple(side.float() for side in sides)
-        if batch.views and not isinstance(self, JointEncoder):
-            assert isinstance(self, ClipEncoder)
-            summary = self.clip_states(batch.video, batch.clean.frames)
-            for name, view in batch.views.items():
-                losses.by_group[name] = self.added[name](PairStates(summary[:0], None, summary), view, batch.video)
-        elif batch.views:
-            assert isinstance(self, JointEncoder)
+        if not batch.views:
+            return losses
+        if isinstance(self, JointEncoder):
             features = self.features(batch.video)
             for name, view in batch.views.items():
                 seen = features if view.frame_order is None else features.index_select(0, view.frame_order)
                 losses.by_group[name] = self.added[name](self.encode_pairs(view.pairs, seen), view, features)
+        else:
+            assert isinstance(self, ClipEncoder)
+            summary = self.clip_states(batch.video, batch.clean.frames)
+            for name, view in batch.views.items():
+                losses.by_group[name] = self.added[name](PairStates(summary[:0], None, summary), view, batch.video)
         return losses
 
     def total_work(self, batch: Any, objectives: Collection[str]) -> Work:
