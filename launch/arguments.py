@@ -17,6 +17,7 @@ from pipeline.config.task import TASKS
 RECIPE_FLAGS = {
     "steps": ("trainer.steps", "length of the whole run, which the stages share in the recipe's proportions"),
     "seed": ("trainer.seed", "seed of the data order, the first weights and dropout"),
+    "backbone": ("video.backbone", "what makes features from video, or which stored ones to prefer"),
     "strategy": ("trainer.strategy", "ddp, fsdp or deepspeed"),
     "checkpoint_every": ("checkpoint.every", "steps between checkpoints"),
     "log_every": ("trainer.log_every", "steps between lines of metrics.jsonl"),
@@ -29,6 +30,7 @@ _SHARDS = "a folder of tars, a brace pattern, a URL or pipe:COMMAND; or several 
 _JOINABLE = "one folder of tars, by its path, a brace pattern or a URL"
 _PRECISIONS = ["fp32", "bf16", "fp16"]
 _VIDEOS = "video files or folders of them, or one folder of shards"
+_MODEL = "a run, a checkpoint, an export or its name on the Hugging Face Hub"
 _RECIPE = "a shipped name such as univl/tiny, or a YAML file"
 _OVERRIDES = "Any recipe key can be set as --section.key VALUE, such as --model.dropout 0."
 
@@ -105,7 +107,7 @@ def _extract(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--backbone",
         required=True,
-        help="for features, a timm model such as resnet18, an image-text model on Hugging Face, s3d, colours, "
+        help="for features, a timm model such as resnet18, an image or video encoder on Hugging Face, s3d, colours, "
         "s3d_howto100m, s3d_howto100m_vlm, or several as in resnet152+s3d; for regions, detr or "
         "fasterrcnn_resnet50_fpn; for actions, verbs; for dense captions, caption_file, captioner, detections",
     )
@@ -284,7 +286,7 @@ def _doctor(parser: ArgumentParser) -> None:
 
 
 def _compare(parser: ArgumentParser) -> None:
-    parser.add_argument("plan", help="a shipped name (tiny, msrvtt, msrvtt_retrieval or youcook2) or a YAML file")
+    parser.add_argument("plan", help="a shipped name such as tiny or msrvtt, or a YAML file")
     parser.add_argument(
         "--weights",
         nargs="+",
@@ -334,6 +336,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("--out", help="a folder for the result, the predictions and a W&B run")
     parser.add_argument("--devices", type=PositiveInt, default=1, help="ranks that share the work")
     parser.add_argument("--batch_size", type=PositiveInt, default=64, help="examples in a batch at most")
+    parser.add_argument("--speed", action="store_true", help="also time the model's forward pass")
 
 
 def _parameters(parser: ArgumentParser) -> None:
@@ -343,6 +346,41 @@ def _parameters(parser: ArgumentParser) -> None:
     parser.add_argument("--init", help="for a fine-tuning recipe, the run or export that it starts from")
     parser.add_argument("--depth", type=PositiveInt, default=2, help="how many names a part's path may have")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _initialise(parser: ArgumentParser) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("recipe", help=_RECIPE)
+    parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--out", required=True, help="the folder to write an export to")
+    for flag in ("seed", "backbone"):
+        parser.add_argument(f"--{flag}", help=f"{RECIPE_FLAGS[flag][1]} ({RECIPE_FLAGS[flag][0]})")
+
+
+def _sampling(parser: ArgumentParser, records: int) -> None:
+    parser.add_argument("--shards", required=True, help=_SHARDS)
+    parser.add_argument("--records", type=PositiveInt, default=records, help="how many to draw from them")
+    _loading(parser)
+
+
+def _objectives(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _sampling(parser, 2048)
+
+
+def _prune(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help=_MODEL)
+    parser.add_argument("--head_share", type=float, required=True, help="of each attention layer's heads to keep")
+    parser.add_argument("--out", required=True, help="the folder to write an export to")
+    _sampling(parser, 512)
+
+
+def _subset(parser: ArgumentParser) -> None:
+    parser.add_argument("shards", help=_JOINABLE)
+    parser.add_argument("--share", type=float, required=True, help="of the videos to keep, such as 0.1")
+    parser.add_argument("--out", required=True, help="the folder to write the view to")
+    parser.add_argument("--seed", type=NonNegativeInt, default=0, help="of the draw")
 
 
 def _index(parser: ArgumentParser) -> None:
@@ -366,12 +404,16 @@ def _caption(parser: ArgumentParser) -> None:
 
 
 def _using(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a run, a checkpoint, an export or its name on the Hugging Face Hub")
+    parser.add_argument("model", help=_MODEL)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _loading(parser)
+    _video_weights(parser)
+
+
+def _loading(parser: ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="use a run's best validated checkpoint, not its newest")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
     parser.add_argument("--workers", type=NonNegativeInt, default=1, help="loader processes")
-    _video_weights(parser)
 
 
 def _video_weights(parser: ArgumentParser) -> None:
@@ -423,6 +465,7 @@ _COMMANDS = {
     "prepare": (_prepare, "Write videos and their captions as shards"),
     "transcribe": (_transcribe, "Write down what is said in some shards as timed narration, with Whisper"),
     "curate": (_curate, "Write a view of some shards without ill-fitting captions, duplicates or other domains"),
+    "subset": (_subset, "Write a view of some shards that has a random share of their videos"),
     "extract": (_extract, "Store features, regions, actions or dense captions for every video of some shards"),
     "vocabulary": (_vocabulary, "Fit VideoBERT's visual words to the features of some shards"),
     "check": (_check, "Read every record of some shards, measure them and name the bad ones"),
@@ -434,11 +477,14 @@ _COMMANDS = {
     "doctor": (_doctor, "Check the devices, kernels, collectives, store and checkpoints, and write a report"),
     "bench": (_bench, "Time a recipe's loader and model apart, and find the largest micro-batch that fits"),
     "parameters": (_parameters, "List the parts of a recipe's network, with their sizes and learning rates"),
+    "initialise": (_initialise, "Write a recipe's model as it is before the first step, as an export"),
+    "objectives": (_objectives, "Score a run at each of its objectives on some shards, beside chance"),
     "evaluate": (_evaluate, "Score a run or an export"),
     "compare": (_compare, "Pre-train, fine-tune and score several models under one plan, and write a report"),
     "index": (_index, "Embed some videos once, so that `search` need not read them"),
     "search": (_search, "Find the videos that best match a text"),
     "caption": (_caption, "Write a caption for each video"),
+    "prune": (_prune, "Write a model without its least important attention heads"),
     "export": (_export, "Write a run's model as safetensors with its config, tokeniser and model card"),
     "import": (_import, "Convert the authors' checkpoint to an export"),
 }

@@ -16,7 +16,10 @@ from launch.arguments import build_parser
 from launch.mistakes import refuse_mistakes
 from launch.processes.slurm_task import note_failure
 
-_TAKES_RECIPE_KEYS = ("train", "launch", "bench", "fetch", "vocabulary", "preview", "evaluate", "caption", "parameters")
+_TAKES_RECIPE_KEYS = (
+    *("train", "launch", "bench", "fetch", "vocabulary", "preview"),
+    *("evaluate", "caption", "parameters", "initialise"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

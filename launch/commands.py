@@ -103,6 +103,13 @@ def run_curate(options: Any) -> None:
     curate_command(options)
 
 
+def run_subset(options: Any) -> None:
+    from pipeline.corpus.subsetting import NOT_DRAWN, subset
+
+    report = subset(options.shards, options.out, options.share, options.seed)
+    _print_written(replace(report, left_out=[one for one in report.left_out if one.reason != NOT_DRAWN]), options.out)
+
+
 def _print_written(report: WriteReport, out: str) -> None:
     from datamodules.shards.format.job import LEFT_OUT_NAME
 
@@ -235,6 +242,24 @@ def run_parameters(options: Any) -> None:
     from launch.subcommands.benching import parameters_command
 
     parameters_command(options)
+
+
+def run_initialise(options: Any) -> None:
+    from launch.subcommands.models import initialise_command
+
+    initialise_command(options)
+
+
+def run_objectives(options: Any) -> None:
+    from launch.subcommands.models import objectives_command
+
+    objectives_command(options)
+
+
+def run_prune(options: Any) -> None:
+    from launch.subcommands.models import prune_command
+
+    prune_command(options)
 
 
 def run_search(options: Any) -> None:

@@ -159,6 +159,28 @@ def _export(options: Any) -> None:
     _export_folder(Path(options.out))
 
 
+def _initialise(options: Any) -> None:
+    _recipe(options.recipe, options.overrides)
+    _shards(options.shards)
+    _export_folder(Path(options.out))
+
+
+def _objectives(options: Any) -> None:
+    _model(options.run)
+    _shards(options.shards)
+
+
+def _prune(options: Any) -> None:
+    _model(options.model)
+    _shards(options.shards)
+    _export_folder(Path(options.out))
+
+
+def _subset(options: Any) -> None:
+    _shards(options.shards)
+    require_writable(Path(options.out))
+
+
 def _import(options: Any) -> None:
     if not naming.tensorflow_prefix(Path(options.checkpoint)):
         naming.require_weights_file(Path(options.checkpoint))
@@ -188,6 +210,10 @@ CHECKS: dict[str, Callable[[Any], None]] = {
     "search": _search,
     "caption": _caption,
     "compare": _compare,
+    "initialise": _initialise,
+    "objectives": _objectives,
+    "prune": _prune,
+    "subset": _subset,
     "export": _export,
     "import": _import,
     "demo": _demo,

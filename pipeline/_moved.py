@@ -2,6 +2,7 @@
 
 PATHS = {
     "models.videobert.vocabulary": "models.videobert.visual_words",
+    "backbones.image_text": "backbones.towers.text",
     "config.recipe": "recipe_loading",
     "devices": "core.devices",
     "exporting": "hub.exporting",
@@ -112,6 +113,7 @@ PATHS = {
     "weights": "core.weights",
 }
 NAMES = {
+    "backbones.image_text": {"ImageTower": "pipeline.backbones.towers.visual:VisualTower"},
     "measuring.drawn_shards": {"draw_shards": "write_synthetic_shards"},
     "models.videobert.vocabulary": {"fit_vocabulary": "pipeline:fit_vocabulary"},
     "layers.attention": {"Pattern": "AttentionMask", "Subset": "pipeline.layers.kernels.masks:Subset"},

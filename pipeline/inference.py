@@ -175,6 +175,8 @@ class Model(SavedModel):
     def _network(self, model: SavedModel) -> Network:
         if (key := model.spec.has_backbone) not in self._networks:
             self._networks[key] = warning_if_untrained(model.build()).to(pick_device(self.device))
+            if towers := self._networks[key].towers:
+                towers.caches_texts = False  # A user's queries stay off the disk.
         return self._networks[key]
 
     def _task(self, name: str, settings: dict[str, Any] | None = None) -> Task:

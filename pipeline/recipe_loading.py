@@ -16,6 +16,7 @@ import yaml
 from datamodules.core.errors import UserError
 from pipeline.config import components
 from pipeline.config.added import AddedConfig
+from pipeline.config.lora import LoRAConfig
 from pipeline.config.parsing import parse_section, require_known, require_mapping, typed_values
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import (
@@ -28,7 +29,7 @@ from pipeline.config.sections import (
     WandbConfig,
 )
 from pipeline.config.task import TaskConfig, require_task
-from pipeline.models.common.registry import ARCHITECTURES, find_architecture, find_sections
+from pipeline.models.common.registry import SHIPPED, find_architecture, find_sections
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tasks.registry import find_task
 
@@ -43,6 +44,7 @@ _SHARED_SECTIONS: dict[str, type] = {
     "checkpoint": CheckpointConfig,
     "wandb": WandbConfig,
     "added": AddedConfig,
+    "lora": LoRAConfig,
 }
 
 
@@ -101,7 +103,7 @@ def _parsed(values: Mapping[str, Any]) -> Recipe:
     )
     for name, stage in recipe.stages.items():
         if not recipe.task:
-            shipped = recipe.architecture in ARCHITECTURES
+            shipped = recipe.architecture in SHIPPED
             own = () if shipped else find_architecture(recipe.architecture).objectives
             _require_objectives(name, stage, list(dict.fromkeys([*own, *OBJECTIVES])))
         elif stage.data:
@@ -150,21 +152,25 @@ def _require_objectives(name: str, stage: Stage, known: Collection[str]) -> None
 
 
 def _fitting_its_model(recipe: Recipe) -> Recipe:
+    from pipeline.models.common.added.matching import STATE_NCE, TOWER_NCE
     from pipeline.models.common.added.objectives import EMBEDDING_OBJECTIVE, MOST_SLOTS
 
     architecture = find_architecture(recipe.architecture)
     task = find_task(recipe.task.name) if recipe.task else None
     if task and recipe.task:
         task.downstream_for(recipe.architecture, recipe.task)
+    if recipe.model.text_tower and architecture.reads_pixels:
+        raise UserError(f"{recipe.architecture} has no features to set beside a text tower; leave out model.text_tower")
     adds_objectives = recipe.objectives_beyond(architecture.objectives)
     for name, stage in recipe.stages.items():
         if task:
             _require_objectives(name, stage, task.objectives)
         for objective in () if task else stage.weights:
             architecture.require_inputs_for(objective, recipe.architecture)
-        contrastive = (
-            task.contrastive if task else list(dict.fromkeys([*architecture.contrastive, EMBEDDING_OBJECTIVE]))
-        )
+        if TOWER_NCE in stage.weights and recipe.model.text_tower is None:
+            raise UserError(f"{TOWER_NCE} needs a text tower; add --model.text_tower NAME, or leave the objective out")
+        added = EMBEDDING_OBJECTIVE, STATE_NCE, TOWER_NCE
+        contrastive = task.contrastive if task else list(dict.fromkeys([*architecture.contrastive, *added]))
         require_known(stage.global_negatives, contrastive, "", "contrastive objective")
         architecture.check_lengths(recipe.model, recipe.data_in(name), recipe.video)
         longest = max(recipe.video.max_frames, recipe.data_in(name).max_tokens) if adds_objectives else 0

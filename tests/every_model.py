@@ -131,6 +131,20 @@ def forget_steps_after(run, step):
             shutil.rmtree(checkpoint)
 
 
+@dataclass
+class Rewind:
+    """A case for `tests.ranks.launch`: copies each named run to `NAME-again`, as a kill after step 2 would leave it."""
+
+    folder: object
+    names: tuple
+
+    def __call__(self):
+        torch.distributed.barrier()
+        for name in self.names if torch.distributed.get_rank() == 0 else ():
+            forget_steps_after(shutil.copytree(self.folder / name, self.folder / f"{name}-again"), 2)
+        torch.distributed.barrier()
+
+
 @cache
 def learned(model, folder):
     """The demo's retrieval result, the trained model on the held-out clips, and the network before training."""

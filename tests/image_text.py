@@ -48,3 +48,19 @@ def write_clip_model(folder, steps=60, width=16):
     for part in (model, tokenizer, processor):
         part.save_pretrained(folder)
     return folder
+
+
+def write_text_model(folder, words=("a", "scene", *COLOURS), model=None):
+    """By default a tiny BERT with random weights. Returns the ids of its words."""
+    import transformers
+
+    ids = {word: number for number, word in enumerate(dict.fromkeys(["<end>", "<unk>", *words]))}
+    tokenizer = Tokenizer(models.WordLevel(ids, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.BertConfig(**sizes, vocab_size=len(ids), max_position_embeddings=32)
+        (model or transformers.BertModel(config, add_pooling_layer=False)).eval().save_pretrained(folder)
+    return ids

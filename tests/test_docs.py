@@ -30,7 +30,7 @@ def test_every_recipe_key_is_documented(model):
 
 
 def test_every_task_its_keys_and_its_recipes_are_documented():
-    recipes = [name.removeprefix("finetune/") for name in shipped_recipes() if re.search("^finetune|_", name)]
+    recipes = [name.removeprefix("finetune/") for name in shipped_recipes() if re.search("^finetune|/.*_", name)]
     names = [*TASKS, *recipes, *(field.name for field in dataclasses.fields(TaskConfig))]
     assert not [name for name in names if not re.search(rf"[`/]{name}`", (ROOT / "docs" / "tasks.md").read_text())]
 

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from datamodules.core.errors import BadSample
+from datamodules.core.framing import Framing
 from datamodules.media import DEFAULT_DECODER, open_video, read_audio
 from datamodules.shards.stored import FeatureRows, StoredRecord
 
@@ -129,6 +130,7 @@ class FrameReader:
     decoder: str = DEFAULT_DECODER
     ends_in_black: bool = False
     """Whether black follows a video's end, in place of its last frame. A picture has no end."""
+    framing: Framing | None = None
 
     def read(self, stored: StoredRecord, spans: Sequence[Span], rng: np.random.Generator | None) -> list[np.ndarray]:
         rows = [self.grid.rows(span, stored.checked_outline.duration) for span in spans]
@@ -141,7 +143,10 @@ class FrameReader:
     def read_rows(self, stored: StoredRecord, rows: np.ndarray, crop: tuple[float, float] = (0.5, 0.5)) -> np.ndarray:
         times = frame_times(rows, self.grid.rate, self.window)
         with open_video(stored.video_file(), self.decoder) as video:
-            frames = video.frames_at(times, self.size, crop)
+            if self.framing:
+                frames = video.framed_at(times, self.size, self.framing, crop)
+            else:
+                frames = video.frames_at(times, self.size, crop)
             if self.ends_in_black and round(video.info.duration * video.info.fps) > 1:
                 frames[times >= video.info.duration] = 0
         return frames.reshape(len(rows), self.window, self.size, self.size, 3)

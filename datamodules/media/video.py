@@ -1,11 +1,13 @@
 """The interface that every decoder backend implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+
+from datamodules.core.framing import Framing
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,22 @@ class Video(ABC):
             times, size, width, height, round(crop[0] * (width - size)), round(crop[1] * (height - size))
         )
 
+    def framed_at(
+        self, times: Sequence[float] | np.ndarray, size: int, framing: Framing, crop: tuple[float, float] = (0.5, 0.5)
+    ) -> np.ndarray:
+        """Like `frames_at`, but Pillow scales the whole decoded frame, as it did for the model that asks for this."""
+        from PIL import Image
+
+        scaled = framing.scaled_size(self.info.width, self.info.height, size)
+        resample = Image.Resampling[framing.resample.upper()]
+
+        def pictures(times: list[float], width: int, height: int) -> Iterator[np.ndarray]:
+            for picture in self._pictures(times, self.info.width, self.info.height):
+                yield np.asarray(Image.fromarray(picture).resize((width, height), resample))
+
+        left, top = (int(offset * (side - size)) for offset, side in zip(crop, scaled, strict=True))
+        return self._squares(times, size, *scaled, left, top, pictures)
+
     def letterboxed_at(self, times: Sequence[float] | np.ndarray, size: int) -> np.ndarray:
         """Like `frames_at`, but whole: the long side is scaled to `size`, with black to the right or below."""
         scale = size / max(self.info.width, self.info.height)
@@ -60,7 +78,14 @@ class Video(ABC):
         return self._squares(times, size, width, height, 0, 0)
 
     def _squares(
-        self, times: Sequence[float] | np.ndarray, size: int, width: int, height: int, left: int, top: int
+        self,
+        times: Sequence[float] | np.ndarray,
+        size: int,
+        width: int,
+        height: int,
+        left: int,
+        top: int,
+        scaler: Callable[[list[float], int, int], Iterable[np.ndarray]] | None = None,
     ) -> np.ndarray:
         """The square at (`left`, `top`) of each frame, once that is scaled to `width` by `height`."""
         seconds = np.asarray(times, dtype=np.float64)
@@ -72,7 +97,8 @@ class Video(ABC):
         if not len(seconds):
             return frames
         order = np.argsort(seconds)
-        for position, picture in zip(order, self._pictures(seconds[order].tolist(), width, height), strict=True):
+        pictures = (scaler or self._pictures)(seconds[order].tolist(), width, height)
+        for position, picture in zip(order, pictures, strict=True):
             frames[position, :height, :width] = picture[top : top + size, left : left + size]
         return frames
 

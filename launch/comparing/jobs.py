@@ -13,7 +13,7 @@ from typing import Any
 from datamodules.core.files import publish
 from datamodules.shards.shardset import ShardSet
 from launch.comparing.plan import Entry, Plan, Training, Trial
-from pipeline.core.naming import RESULT_NAME
+from pipeline.core.naming import CONFIG_NAME, RESULT_NAME, TOKENIZER_NAME, WEIGHTS_NAME
 
 _FINISHED_NAME, _FAILURE_NAME = "finished.txt", "failure.txt"
 _LEAST_POINTS = 20
@@ -41,9 +41,9 @@ class Step:
 
     @property
     def finished(self) -> bool:
-        return (
-            _text(self.folder / _FINISHED_NAME) == self.digest if self.trains else (self.folder / RESULT_NAME).exists()
-        )
+        if self.trains:
+            return _text(self.folder / _FINISHED_NAME) == self.digest
+        return (self.folder / (RESULT_NAME if self.arguments[0] == "evaluate" else CONFIG_NAME)).exists()
 
     @property
     def failure(self) -> str | None:
@@ -53,6 +53,9 @@ class Step:
         return (self.after and self.after.failure) or _text(self.folder / _FAILURE_NAME)
 
     def note_start(self) -> None:
+        if self.arguments[0] == "initialise":  # It would refuse the half of an export that a kill left.
+            for name in (WEIGHTS_NAME, TOKENIZER_NAME):
+                (self.folder / name).unlink(missing_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.forget_failure()
 
@@ -115,11 +118,21 @@ class _Layout:
 
     def job(self) -> Job:
         entry, model = self.entry, None
-        if entry.pretraining:
+        if entry.pretraining and not entry.pretraining.steps:
+            model = self._initialising(entry.pretraining)
+        elif entry.pretraining:
             assert self.plan.shards is not None
             model = self._training("pre-training", "pretraining", entry.pretraining, {"shards": self.plan.shards}, None)
         scorings = {trial.task: self._scoring(trial, model) for trial in entry.trials}
         return Job(entry, self.seed, self.folder, model, scorings, {t.task: self._tuned_on(t) for t in entry.trials})
+
+    def _initialising(self, how: Training) -> Step:
+        assert self.plan.shards is not None
+        keys, resolved = {**how.overrides, "trainer.seed": self.seed}, how.resolved.to_dict()
+        sections = [resolved[name] for name in ("architecture", "model", "data", "video")]
+        digest = _digest(None, sections, self.seed, self.shards(self.plan.shards).fingerprint)
+        arguments = ["initialise", how.recipe, *_flags({"shards": self.plan.shards} | keys)]
+        return self._step("initialising", f"initial-{digest}", arguments, digest, None)
 
     def _training(self, title: str, name: str, how: Training, data: Mapping[str, str], after: Step | None) -> Step:
         log_every = max(1, min(how.resolved.trainer.log_every, how.steps // _LEAST_POINTS))
@@ -127,7 +140,8 @@ class _Layout:
         sources = {key: data[key] for key in ("shards", "val_shards") if key in data}
         start, origin = self._start(after)
         digest = _digest(origin, how.resolved.to_dict(), keys, [self.shards(s).fingerprint for s in sources.values()])
-        if self.entry.weights:  # A run that has begun ignores --init, so other weights need another folder.
+        # A run that has begun ignores --init, so other weights need another folder.
+        if self.entry.weights or (after and not after.trains):
             name = f"{name}-{origin}"
         sources |= {"init": start} if start else {}
         return self._step(title, name, ["train", how.recipe, *_flags(sources | keys)], digest, after)
@@ -141,7 +155,8 @@ class _Layout:
         flags = _flags({"shards": shards, "device": self.entry.trainer.accelerator} | settings)
         scored, origin = self._start(model)
         digest = _digest(origin, settings, self.shards(shards).fingerprint)
-        arguments = ["evaluate", task, str(scored), *best, *flags]
+        timed = ["--speed"] * (self.seed == self.entry.seeds[0])
+        arguments = ["evaluate", task, str(scored), *best, *timed, *flags]
         return self._step(f"scoring {task}", f"{task}-scores-{digest}", arguments, digest, model)
 
     def _start(self, after: Step | None) -> tuple[str | None, str | None]:

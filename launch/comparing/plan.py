@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import UserError
+from launch.comparing import controls
 from launch.comparing.published import Published
 from launch.comparing.weights import Weights, find_weights, named_paths
 from pipeline.config.parsing import flatten, parse_section, require_known, require_mapping
@@ -22,7 +23,10 @@ from pipeline.models.common.registry import find_sections
 from pipeline.recipe_loading import PLANS_FOLDER, load_recipe, read_yaml
 
 DATA_KEYS = ("shards", "val_shards", "test_shards")
-_PLAN_KEYS = ("models", "weights", "architectures", "data", "budget", "seeds", "overrides", "tasks", "group")
+_PLAN_KEYS = (
+    *("models", "weights", "architectures", "controls"),
+    *("data", "budget", "seeds", "overrides", "tasks", "group"),
+)
 _MODEL_KEYS = ("recipe", "overrides", "seeds", "tasks")
 _ARCHITECTURE_KEYS = ("seeds", "tasks")
 _TASK_KEYS = ("recipe", "overrides", "budget", "settings", "data", "published")
@@ -53,6 +57,7 @@ class Training:
     recipe: str
     overrides: dict[str, Any]
     steps: int
+    """Zero only writes the model that the recipe starts from."""
     resolved: Recipe = field(repr=False)
 
 
@@ -78,6 +83,8 @@ class Entry:
     trials: list[Trial]
     weights: Weights | None = None
     """What it starts from, if it has no pre-training."""
+    controls: dict[str, str] = field(default_factory=dict)
+    """The names of the rows that it is measured against, each with its kind."""
 
     @property
     def trainer(self) -> TrainerConfig:
@@ -136,6 +143,8 @@ def load_plan(
     for name, model in models.items():
         with _within(_place("models", name)):
             entries.append(_entry(name, model, values, shared, steps, load))
+    with _within("controls"):
+        entries = _with_controls(entries, values, shared, steps, load)
     for name, path in paths.items():
         with _within(_place("weights", name)):
             if found := find(str(path)):
@@ -143,6 +152,53 @@ def load_plan(
                 trials = _trials(own, values, found.spec, shared, steps, load)
                 entries.append(Entry(name, _seeds(own, values), None, trials, found))
     return Plan(entries, shared.get("shards"), None if values.get("group") is None else str(values["group"]))
+
+
+def _with_controls(
+    entries: list[Entry], plan: dict[str, Any], data: dict[str, str], steps: int | None, load: _Load
+) -> list[Entry]:
+    """Models that have the same text weights and features share their baselines."""
+    asked = plan.get("controls")
+    kinds = dict.fromkeys(map(str, asked)) if isinstance(asked, list) else require_mapping(asked, "it")
+    require_known(kinds, controls.CONTROLS, "", "control")
+    rows: dict[str, Entry] = {}
+    models = []
+    for entry in entries:
+        assert entry.pretraining is not None
+        own = {}
+        for kind, keys in kinds.items():
+            keys = _section(keys, ("overrides", "tasks") if kind == controls.DUAL_ENCODER else (), f"{kind}.")
+            if kind == controls.NO_PRETRAINING:
+                identity, tuned = entry.name, [replace(t, published=None) for t in entry.trials if t.tuning]
+                row = Entry(f"{entry.name}+no-pretraining", entry.seeds, replace(entry.pretraining, steps=0), tuned)
+            elif baseline := controls.baseline_for(kind, entry.pretraining.resolved):
+                name, identity = kind.replace("_", "-"), repr((kind, baseline))
+                name += f"+{entry.name}" * any(other.name == name for other in rows.values())
+                model = keys | {"recipe": baseline[0], "overrides": baseline[1] | _overrides(keys)}
+                # Of the plan's overrides, only these mean the same for another recipe.
+                shared = {
+                    k: v for k, v in _overrides(plan).items() if k.startswith(("trainer.", "checkpoint.", "wandb."))
+                }
+                row = _entry(name, model, plan | {"overrides": shared}, data, steps, load)
+                row = _untrained(row) if kind == controls.ZERO_SHOT else row
+            else:
+                continue
+            if row.trials:
+                own[rows.setdefault(identity, row).name] = kind
+        models.append(replace(entry, controls=own))
+    if taken := [row.name for row in rows.values() if any(row.name == entry.name for entry in entries)]:
+        raise UserError(f"a control's row is called {taken[0]}; give that model another name")
+    return [*models, *rows.values()]
+
+
+def _untrained(entry: Entry) -> Entry:
+    assert entry.pretraining is not None
+    trials = [
+        Trial(trial.task, None, {k: v for k, v in trial.settings.items() if k != "method"}, trial.data)
+        for trial in entry.trials
+        if trial.task in controls.ZERO_SHOT_TASKS
+    ]
+    return Entry(entry.name, entry.seeds[:1], replace(entry.pretraining, steps=0), trials)
 
 
 def _architectures(plan: dict[str, Any]) -> dict[str, dict[str, Any]]:

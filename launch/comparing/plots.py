@@ -35,7 +35,9 @@ def loss_curves(title: str, curves: Sequence[Sequence[tuple[float, float]]]) -> 
     return _frame(title, "step", width, height, x, y, marks)
 
 
-def score_against_compute(score: str, points: Sequence[Point], chance: float | None) -> str:
+def score_against_compute(
+    score: str, points: Sequence[Point], chance: float | None, across: str = "pre-training TFLOP"
+) -> str:
     """Each model's mean, with a bar from its lowest seed to its highest."""
     width, height = 720, 400
     values = [value for point in points for value in point.values]
@@ -60,7 +62,7 @@ def score_against_compute(score: str, points: Sequence[Point], chance: float | N
             f'<circle cx="{left:.1f}" cy="{middle:.1f}" r="3.5" fill="{COLOURS[0]}"/>',
             _text(left + 9, line + 4, label, "start"),
         ]
-    return _frame(score, "pre-training TFLOP", width, height, x, y, marks)
+    return _frame(score, across, width, height, x, y, marks)
 
 
 def _frame(title: str, across: str, width: int, height: int, x: _Axis, y: _Axis, marks: list[str]) -> str:

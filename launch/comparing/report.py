@@ -1,9 +1,9 @@
-"""A comparison's files: `results.json`, `results.md`, a plot for each task, and `report.html`."""
+"""A comparison's files: `results.json`, `results.md`, plots for each task, and `report.html`."""
 
 import fcntl
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from datamodules.core.files import json_text, publish
 from launch.comparing import plots
 from launch.comparing.jobs import Job, Step
 from launch.comparing.results import (
+    CONTROLS_TITLE,
     PUBLISHED_TITLE,
     Outcome,
+    beside_controls,
     beside_published,
     by_model,
     failure_lines,
@@ -28,6 +30,12 @@ from pipeline.tasks.evaluation import PREDICTIONS_NAME
 
 REPORT_NAME = "report.html"
 _EXAMPLES, _CURVE_POINTS = 8, 200
+_COSTS: dict[str, tuple[str, Callable[[Outcome], float | None]]] = {
+    "": ("pre-training TFLOP", lambda one: one.pretraining["flops"] / 1e12),
+    "-parameters": ("million parameters", lambda one: one.protocol.get("parameters", 0) / 1e6),
+    "-speed": ("examples a second", lambda one: one.protocol.get("examples_per_second")),
+}
+"""What a score is plotted against, by the end of the plot's name."""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 64rem; padding: 0 1rem; color: #1c1c1c }
 h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; border-top: 2px solid #ccc; padding-top: 1rem } h3 { font-size: 1rem }
@@ -46,10 +54,14 @@ def write_report(jobs: Sequence[Job], out: Path) -> list[Outcome]:
         publish(out / "results.md", markdown(outcomes))
         sections = []
         for task, header, rows in tables(outcomes):
-            if plot := _score_plot(outcomes, task):
-                publish(out / f"{task}.svg", plot)
+            drawn = {ending: _score_plot(outcomes, task, *cost) for ending, cost in _COSTS.items()}
+            for ending, plot in drawn.items():
+                if plot:
+                    publish(out / f"{task}{ending}.svg", plot)
             sections += [f"<h2>{task}</h2>", _protocol(outcomes, task), _table(header, rows)]
-            sections += [_published(outcomes, task), plot]
+            if controlled := beside_controls(outcomes, task):
+                sections += [f"<h3>{CONTROLS_TITLE}</h3>", _table(controlled.header, controlled.rows)]
+            sections += [_published(outcomes, task), *drawn.values()]
             sections += [_examples(outcomes, task), _curves("Fine-tuning loss", _tunings(jobs, task))]
         pretrainings = [(job.entry.name, job.pretraining) for job in jobs if job.pretraining]
         pretraining = _curves("Pre-training loss", pretrainings, "h2")
@@ -90,20 +102,20 @@ def _published(outcomes: Sequence[Outcome], task: str) -> str:
     return f"<h3>{PUBLISHED_TITLE}</h3>{table}<ul>{listed}</ul>" if remarks else ""
 
 
-def _score_plot(outcomes: Sequence[Outcome], task: str) -> str:
+def _score_plot(outcomes: Sequence[Outcome], task: str, across: str, cost: Callable[[Outcome], float | None]) -> str:
     if (score := plotted_score(outcomes, task)) is None:
         return ""
     points, chance = [], None
     for model, seeds in by_model(outcomes, task).items():
-        if done := [one for one in seeds if score in one.scores and one.pretraining["flops"]]:
-            compute = statistics.mean(one.pretraining["flops"] for one in done) / 1e12
-            points.append(plots.Point(model, compute, [one.scores[score] for one in done]))
+        done = [one for one in seeds if score in one.scores]
+        if costs := [found for one in done if (found := cost(one))]:
+            points.append(plots.Point(model, statistics.mean(costs), [one.scores[score] for one in done]))
             chance = done[0].chance.get(score)
-    return plots.score_against_compute(score, points, chance) if points else ""
+    return plots.score_against_compute(score, points, chance, across) if points else ""
 
 
 def _tunings(jobs: Sequence[Job], task: str) -> list[tuple[str, Step]]:
-    return [(job.entry.name, step) for job in jobs if (step := job.tuning(job.scorings[task]))]
+    return [(job.entry.name, step) for job in jobs if task in job.scorings and (step := job.tuning(job.scorings[task]))]
 
 
 def _curves(title: str, runs: Sequence[tuple[str, Step]], tag: str = "h3") -> str:

@@ -7,9 +7,12 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from launch.comparing.controls import ZERO_SHOT
+from launch.comparing.intervals import Interval
 from launch.comparing.jobs import Job, Step
 from launch.comparing.plan import Trial
 from launch.comparing.published import facts_of
@@ -21,6 +24,7 @@ FORMAT_VERSION = 1
 _NOT_SCORES = ("chance", "queries", "clips", "unreadable", "task", "baseline", "protocol", "format", "version")
 _MOST_COLUMNS = 5
 PUBLISHED_TITLE = "Against published scores"
+CONTROLS_TITLE = "Against the controls, with 95% intervals over the seeds"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Outcome:
     protocol: dict[str, Any]
     scoring: Step = field(repr=False)
     published: dict[str, Any] | None = None
+    controls: dict[str, str] = field(default_factory=dict)
+    """The rows that it is measured against, each with its kind."""
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "scoring"}
@@ -60,7 +66,16 @@ def outcomes_of(jobs: Sequence[Job]) -> list[Outcome]:
             scores = {name: value for name, value in result.items() if name not in _NOT_SCORES}
             status: Any = "ok" if result else "failed" if step.failure else "pending"
             chance, protocol = result.get("chance", {}), result.get("protocol", {})
-            fields = scores, chance, step.failure, cost, protocol, step, _published(job, trial, result)
+            fields = (
+                scores,
+                chance,
+                step.failure,
+                cost,
+                protocol,
+                step,
+                _published(job, trial, result),
+                job.entry.controls,
+            )
             outcomes.append(Outcome(job.entry.name, task, job.seed, status, *fields))
     return outcomes
 
@@ -95,9 +110,11 @@ def by_model(outcomes: Sequence[Outcome], task: str) -> dict[str, list[Outcome]]
 
 
 def shown_scores(outcomes: Sequence[Outcome], task: str) -> list[str]:
-    """The task's first few, in its own order."""
+    """The task's first few, in its own order, and its headline scores wherever they come."""
     names = list(dict.fromkeys(name for one in outcomes if one.task == task for name in one.scores))
-    return ([name for name in names if "/" not in name] or names)[:_MOST_COLUMNS]
+    plain = [name for name in names if "/" not in name]
+    first, headline = (plain or names)[:_MOST_COLUMNS], find_task(task).headline
+    return [*first, *(name for name in plain[_MOST_COLUMNS:] if name.endswith(headline))]
 
 
 def plotted_score(outcomes: Sequence[Outcome], task: str) -> str | None:
@@ -132,6 +149,22 @@ def beside_published(outcomes: Sequence[Outcome], task: str) -> tuple[Table | No
     return Table(task, ["Model", "Score", *names], rows) if rows else None, remarks
 
 
+def beside_controls(outcomes: Sequence[Outcome], task: str) -> Table | None:
+    """A row for each model, control and headline score."""
+    models, digits, rows = by_model(outcomes, task), _digits(task), []
+    names = [name for name in shown_scores(outcomes, task) if name.endswith(find_task(task).headline)]
+    for model, seeds in models.items():
+        for (control, kind), name in product(seeds[0].controls.items(), names):
+            sides = seeds, models.get(control, [])
+            own, other = ([one.scores[name] for one in side if name in one.scores] for side in sides)
+            if own and other:
+                ours, theirs = Interval.of(own), Interval.of(other, is_exact=kind == ZERO_SHOT)
+                figures = ours.text(digits), theirs.text(digits), f"{ours.mean - theirs.mean:+.{digits}f}"
+                rows.append([model, control, name, *figures, ours.verdict(theirs)])
+    header = ["Model", "Control", "Score", "The model's", "The control's", "Difference", "The model is"]
+    return Table(task, header, rows) if rows else None
+
+
 def markdown(outcomes: Sequence[Outcome]) -> str:
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(_plain, cells))} |"
@@ -142,6 +175,8 @@ def markdown(outcomes: Sequence[Outcome]) -> str:
     blocks = []
     for table in tables(outcomes):
         blocks += [f"## {table.task}", grid(table)]
+        if controlled := beside_controls(outcomes, table.task):
+            blocks += [f"### {CONTROLS_TITLE}", grid(controlled)]
         beside, remarks = beside_published(outcomes, table.task)
         if remarks:
             listed = "\n".join(f"- {_plain(remark)}" for remark in remarks)

@@ -71,7 +71,7 @@ def require_paths(options: Any) -> None:
 
 
 def overrides_of(options: Any) -> dict[str, str]:
-    return options.overrides | {key: options[flag] for flag, (key, _) in RECIPE_FLAGS.items() if options[flag]}
+    return options.overrides | {key: options[flag] for flag, (key, _) in RECIPE_FLAGS.items() if options.get(flag)}
 
 
 def recipe_of(options: Any) -> Recipe:

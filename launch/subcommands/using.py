@@ -43,6 +43,7 @@ def evaluate_command(options: Any) -> int:
         out=options.out,
         wandb=sections["wandb"],
         video_weights=video_weights_of(options),
+        speed=options.speed,
     )
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -67,7 +68,12 @@ def result_table(result: Result) -> str:
         widths, indent = [max(8, len(title) + 2) for title in rows[0][1]], "  " * bool(prefix)
         lines += [prefix.replace("_", " ")] * bool(prefix)
         lines += [f"{indent + label:8}" + "".join(map(str.rjust, cells, widths)) for label, cells in rows]
-    return "\n".join([*lines, f"Chance is {result.baseline}."])
+    lines.append(f"Chance is {result.baseline}.")
+    if speed := result.protocol.get("examples_per_second"):
+        lines.append(
+            f"The model has {result.protocol['parameters']:,} parameters, and takes {speed:.1f} examples a second."
+        )
+    return "\n".join(lines)
 
 
 def index_command(options: Any) -> None:

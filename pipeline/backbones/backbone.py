@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from datamodules.core.errors import UserError
+from datamodules.core.framing import Framing
 from datamodules.shards.format.manifest import Extractor
 from pipeline.backbones.deterministic import DeterministicGradients
 
@@ -33,6 +34,7 @@ class Backbone(nn.Module):
         rate: float,
         size: int,
         window: int,
+        framing: Framing | None = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -52,7 +54,7 @@ class Backbone(nn.Module):
             found = f"the shape {tuple(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
             raise UserError(f"{name} gives {found} for one row of frames; it must give a tensor (rows, width)")
         self.flops_per_row = counter.get_total_flops()
-        self.extractor = Extractor(name, weights, features.shape[1], rate, size, window)
+        self.extractor = Extractor(name, weights, features.shape[1], rate, size, window, framing=framing)
 
     def train(self, mode: bool = True) -> Self:
         """Always evaluation mode: batch statistics would make a sample's features depend on the cluster."""

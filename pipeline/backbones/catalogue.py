@@ -1,4 +1,4 @@
-"""Backbones by name: timm's image models, torchvision's, image-text models, three of ours, and plug-ins."""
+"""Backbones by name: timm's and torchvision's models, those that `transformers` loads, three of ours, and plug-ins."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from datamodules.core.errors import UserError
+from datamodules.core.framing import Framing
 from datamodules.shards.format.manifest import (
     AUTHORS_WEIGHTS,
     FILE_WEIGHTS,
@@ -23,9 +24,9 @@ from pipeline.backbones.backbone import Backbone, Layout
 from pipeline.backbones.colours import Colours
 from pipeline.backbones.hub import file_label as file_label
 from pipeline.backbones.hub import weights_label
-from pipeline.backbones.image_text import ImageTower
 from pipeline.backbones.own import OwnBackbone, installed, installed_names
 from pipeline.backbones.side_by_side import side_by_side
+from pipeline.backbones.towers.visual import VisualTower, frames_taken_by
 from pipeline.core.naming import is_hub_name, require_weights_file
 from pipeline.core.weights import read_foreign_weights
 
@@ -49,6 +50,7 @@ class _Built:
     std: tuple[float, ...]
     size: int
     published_weights: str
+    framing: Framing | None = None
 
 
 def build_backbone(
@@ -64,6 +66,8 @@ def build_backbone(
     names, files = zip(*_checked(_paired(name, weights)), strict=True)
     windows = _limited([_own_window(part) for part in names], window)
     networks = [_build(*part) for part in zip(names, files, windows, strict=True)]
+    if len({built.framing for built in networks}) > 1:  # The parts share one frame.
+        networks = [replace(built, framing=None) for built in networks]
     sizes = _limited([built.size for built in networks], size)
     parts = [
         _wrap(built, part, _label(built, file), rate, part_size, part_window)
@@ -102,6 +106,7 @@ def rebuild_backbone(extractor: Extractor, *, load_weights: bool, weights: str |
         label, built = extractor.weights, _build(extractor.backbone, None if load_weights else RANDOM, extractor.window)
         if load_weights and built.published_weights != label:
             raise _not_published(extractor)
+    built = replace(built, framing=extractor.framing)
     backbone = _wrap(built, extractor.name, label, extractor.rate, extractor.size, extractor.window)
     if backbone.extractor.width != extractor.width:
         raise UserError(f"{extractor.name} gives features {backbone.extractor.width} wide; {_EXTRACT_ELSEWHERE}")
@@ -113,7 +118,7 @@ def needs_file(extractor: Extractor) -> bool:
     if extractor.parts:
         return any(map(needs_file, extractor.parts))
     if extractor.weights.startswith(FILE_WEIGHTS):
-        return not (_is_image_text(extractor.name) or _is_offered(extractor))
+        return not (is_tower(extractor.name) or _is_offered(extractor))
     return extractor.is_released_s3d
 
 
@@ -175,7 +180,7 @@ def _checked(parts: list[tuple[str, str | None]]) -> list[tuple[str, str | None]
 
 
 def _check_weights(name: str, file: str | None, is_own: bool) -> None:
-    if file is not None and not is_own and _is_image_text(name):
+    if file is not None and not is_own and is_tower(name):
         raise UserError(f"{name} comes with its weights; for others, name a folder that `save_pretrained` wrote")
     if file == RANDOM and is_own:
         raise UserError(f"{name} loads its own weights, so they cannot be `{RANDOM}`; give a file, or leave them out")
@@ -189,21 +194,21 @@ def _plug_in(name: str) -> OwnBackbone | None:
     return None if name in _OURS else installed(name)
 
 
-def _is_image_text(name: str) -> bool:
+def is_tower(name: str) -> bool:
     if "/" not in name or name.startswith(("timm/", "torchvision/")):
         return False
     return is_hub_name(name) or Path(name, "config.json").is_file()
 
 
 def _require_known(name: str) -> None:
-    if name in _OURS or _plug_in(name) or _is_image_text(name):
+    if name in _OURS or _plug_in(name) or is_tower(name):
         return
     import timm
 
     if ":" in name or not timm.is_model(name.removeprefix("timm/")):
         raise UserError(
-            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, an image-text model "
-            "such as google/siglip2-base-patch16-224, or "
+            f"{name} is not a backbone that vidlang can run; use a timm model such as resnet18, a Hugging Face model "
+            "such as google/siglip-base-patch16-224, or "
             f"{', '.join([*_OURS, *installed_names()])}, or install the package that offers it"
         )
 
@@ -211,6 +216,8 @@ def _require_known(name: str) -> None:
 def _own_window(name: str) -> int:
     if own := _plug_in(name):
         return own.window
+    if name not in _OURS and is_tower(name):
+        return frames_taken_by(name) or 1
     return 16 if name in TORCHVISION_VIDEO_MODELS else _WINDOWS.get(name, 1)
 
 
@@ -231,9 +238,11 @@ def _not_published(extractor: Extractor) -> UserError:
 
 
 def _wrap(built: _Built, name: str, weights: str, rate: float, size: int, window: int) -> Backbone:
+    if size != built.size and hasattr(built.network, "set_input_size"):  # timm's transformers resize their positions.
+        built.network.set_input_size(img_size=(size, size))  # type: ignore[operator]
     return Backbone(
         built.network, built.layout, built.mean, built.std,
-        name=name, weights=weights, rate=rate, size=size, window=window,
+        name=name, weights=weights, rate=rate, size=size, window=window, framing=built.framing,
     )  # fmt: skip
 
 
@@ -247,9 +256,10 @@ def _build(name: str, weights: str | None, window: int | None) -> _Built:
         return _s3d_howto100m(name, weights)
     if name in TORCHVISION_VIDEO_MODELS + TORCHVISION_IMAGE_MODELS:
         return _torchvision(name, weights)
-    if _is_image_text(name):
-        tower = ImageTower(name)
-        return _Built(tower, "image", *tower.preprocessing, weights_label(name))
+    if is_tower(name):
+        tower = VisualTower(name)
+        layout: Layout = "video" if tower.takes_video else "image"
+        return _Built(tower, layout, tower.mean, tower.std, tower.size, weights_label(name), tower.framing)
     return _from_own(own, weights) if (own := _plug_in(name)) else _timm(name, weights)
 
 

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError
 
@@ -34,9 +34,26 @@ def loading(name: str, what: str, remedy: str = _REMEDY) -> Iterator[Any]:
 def load_whole(auto_class: Any, name: str) -> Any:
     """In fp32 and evaluation mode. `transformers` would fill what the files lack with random values."""
     model, report = auto_class.from_pretrained(name, output_loading_info=True, trust_remote_code=False)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing and all(key.startswith("pooler.") for key in missing):  # A classifier or masked model has none.
+        model.pooler = None
+    elif missing:
         raise UserError(f"{name} lacks {len(missing)} of its model's tensors, such as {missing[0]}; name a whole model")
     return model.float().eval()
+
+
+def is_image_text(kind: Any) -> bool:
+    """Whether a model or its class is of CLIP's kind, with two towers that embed pictures and texts in one space."""
+    embeds_pixels = hasattr(kind, "get_image_features") or hasattr(kind, "get_video_features")
+    return embeds_pixels and hasattr(kind, "get_text_features")
+
+
+def keep_one_tower(model: Any, side: Literal["text", "vision"]) -> None:
+    """Also drops the scalars that scale the pair's scores, which FSDP cannot shard."""
+    other = ("vision_model", "visual_projection") if side == "text" else ("text_model", "text_projection")
+    for name in (*other, "logit_scale", "logit_bias"):
+        if hasattr(model, name):
+            setattr(model, name, None)
 
 
 def file_label(path: str | Path) -> str:

@@ -10,7 +10,7 @@ from datamodules.io import storage
 from pipeline.runs.sealing import DamagedFile, seal, unseal
 from pipeline.runs.state import LoopState
 
-FORMAT, FORMAT_VERSION = "vidlang-checkpoint", 3
+FORMAT, FORMAT_VERSION = "vidlang-checkpoint", 4
 STATE_NAME, TOKENIZER_NAME, METADATA_NAME = "state.json", "tokenizer.json", ".metadata"
 
 

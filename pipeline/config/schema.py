@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
 from datamodules.batches.batching import BatchPlan
 from datamodules.core.errors import UserError
 from pipeline.config.added import AddedConfig
+from pipeline.config.lora import LoRAConfig
 from pipeline.config.parsing import parse_section
 from pipeline.config.sections import CheckpointConfig, OptimizerConfig, Stage, TrainerConfig, VideoConfig, WandbConfig
 from pipeline.config.task import TaskConfig
@@ -30,6 +31,7 @@ class Recipe:
     added: AddedConfig
     task: TaskConfig | None = None
     """With one, the recipe fine-tunes."""
+    lora: LoRAConfig = field(default_factory=LoRAConfig)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

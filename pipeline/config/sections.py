@@ -75,11 +75,13 @@ class OptimizerConfig:
     weight_decay: float = 0.01
     max_gradient_norm: float = 1.0
     """Zero turns clipping off."""
+    average_decay: float = 0.0
+    """Above zero, the optimiser also keeps a moving average of the weights, which is then the run's model."""
 
     def __post_init__(self) -> None:
         require_at_least(self, "optimizer.", eps=1e-30, weight_decay=0, max_gradient_norm=0)
-        if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1):
-            raise UserError("optimizer.beta1 and optimizer.beta2 must be at least 0 and below 1")
+        if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1 and 0 <= self.average_decay < 1):
+            raise UserError("optimizer.beta1, beta2 and average_decay must be at least 0 and below 1")
 
 
 @dataclass(frozen=True)

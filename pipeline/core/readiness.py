@@ -18,7 +18,7 @@ log = logging.getLogger("vidlang")
 
 N = TypeVar("N", bound=nn.Module)
 
-_NOT_JUDGED = ("backbone.", MEMORY)
+_NOT_JUDGED = ("backbone.", "towers.", MEMORY)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ from pipeline.tokenizer import TextTokenizer
 
 log = logging.getLogger("vidlang")
 
-_FORMAT, FORMAT_VERSION = "vidlang-export", 1
+_FORMAT, FORMAT_VERSION = "vidlang-export", 2
 LIGHTNING_KEY = "vidlang"
 Location = str | os.PathLike[str]
 CARD_NAME = "README.md"
@@ -208,7 +208,7 @@ def export(
     if isinstance(found, Checkpoint):
         facts = {"steps": found.loop.step, "records in its training set": found.fields["run"]["shards"]["records"]}
         facts |= {f"validation {name}": value for name, value in found.fields["validation"].items()}
-    model = with_backbone(found.model(), video_weights)
+    model = with_backbone(found.model().merged(), video_weights)
     write_export(model, Path(out), facts, progress)
     warn_of_untrained_parts(model.weights, os.fspath(run))
     return model

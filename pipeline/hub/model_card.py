@@ -17,6 +17,7 @@ def model_card(model: SavedModel, facts: dict[str, Any], progress: Progress | No
         "architecture": spec.architecture,
         "parameters": sum(tensor.numel() for tensor in model.weights.values()),
         "text weights": spec.model.text_weights,
+        "text tower": spec.tower and spec.tower.weights,
         "video input": str(spec.extractor),
         "includes that extractor": spec.has_backbone,
         "rows a second": spec.video.rate,

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 from pipeline.checkpoint.checkpoint import Checkpoint
 from pipeline.jobs.run import Run
 from pipeline.training.callbacks.base import StepCallback
+from pipeline.training.callbacks.chance import ChanceMonitor
 from pipeline.training.callbacks.checkpointing import ElasticCheckpoint, OpenStore
 from pipeline.training.callbacks.meter import Throughput
 from pipeline.training.callbacks.stopping import SIGNAL
@@ -35,8 +36,8 @@ class RunCheckpoint(ElasticCheckpoint):
 class RunReport(StepCallback):
     """Gives the run's Reporter its progress, its logged steps and its validations."""
 
-    def __init__(self, run: Run, throughput: Throughput) -> None:
-        self._run, self._throughput, self._logged_step = run, throughput, run.state.step
+    def __init__(self, run: Run, throughput: Throughput, chance: ChanceMonitor | None = None) -> None:
+        self._run, self._throughput, self._chance, self._logged_step = run, throughput, chance, run.state.step
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         config, settings, choice = self._run.recipe.trainer, module.settings, module.choice
@@ -69,6 +70,7 @@ class RunReport(StepCallback):
         metrics = {
             "loss": sum(step.weights[name] * loss for name, loss in losses.items()),
             **{f"loss/{name}": loss for name, loss in losses.items()},
+            **(self._chance.figures(module) if self._chance else {}),
             "learning_rate": step.learning_rate,
             "gradient_norm": step.gradient_norm,
             "records": state.position,

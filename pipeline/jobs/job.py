@@ -40,7 +40,10 @@ from pipeline.training.starting import adopted_model, initialised_model, new_mod
 
 _JOINING_MARGIN_SECONDS = 120
 """So that torch, whose message says which ranks are missing, gives up first."""
-_REBUILDING_KEYS = ("model.", "video.features", "video.backbone", "video.weights", "video.size", "video.window")
+_REBUILDING_KEYS = (
+    *("model.", "lora."),
+    *("video.features", "video.backbone", "video.weights", "video.size", "video.window"),
+)
 
 
 def train(

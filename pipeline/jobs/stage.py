@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from pipeline.jobs.callbacks import PassOverRecords, RunCheckpoint, RunLogger, R
 from pipeline.jobs.run import Run
 from pipeline.models.common.saved_model import SavedModel
 from pipeline.training.assembly import StageSource, training_precision
+from pipeline.training.callbacks.chance import ChanceMonitor
 from pipeline.training.callbacks.divergence import Diverged, DivergenceGuard
 from pipeline.training.callbacks.hangs import HangWatchdog
 from pipeline.training.callbacks.meter import Throughput
@@ -96,13 +98,15 @@ def _own_callbacks(run: Run, checkpoint: Checkpoint | None) -> list[Callback]:
     """In the order in which they act on a step."""
     config, throughput, checkpoints = run.recipe.trainer, Throughput(), RunCheckpoint(run, checkpoint)
     traced = config.profile_step if run.cluster.rank == 0 else None
+    chance = ChanceMonitor(partial(run.reporter.event, "at_chance", alert="An objective is at chance"))
     return [
         HangWatchdog(watchdog=run.watchdog),
         GracefulStop(lambda: run.watchdog.signalled),
         run.bad_records,
         DivergenceGuard(config.spike_factor, config.max_bad_steps, run.reporter.skipped_step),
         throughput,
-        RunReport(run, throughput),
+        chance,
+        RunReport(run, throughput, chance),
         PassOverRecords(),
         *([ValidationSchedule(config.validate_every, checkpoints)] if run.validation else []),
         *([Tracer(run.state, traced, run.folder)] if traced else []),

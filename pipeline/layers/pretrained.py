@@ -137,7 +137,7 @@ class TextWeights:
             if config.model_type not in FAMILIES or activation != "gelu":
                 raise UserError(
                     f"model.text_weights {name} is a {config.model_type} model with {activation} activations; "
-                    f"choose one of these families with gelu: {', '.join(FAMILIES)}"
+                    f"choose one of these families with gelu: {', '.join(FAMILIES)}, or name it in model.text_tower"
                 )
             model, loading = transformers.AutoModelForPreTraining.from_pretrained(
                 name, output_loading_info=True, trust_remote_code=False
@@ -186,6 +186,8 @@ class TextWeights:
             word_head.load_state_dict(translate(self.tensors, head_keys("", "cls.predictions")), strict=False)
 
     def _require_fit(self, config: TransformerConfig, layers: int, positions: int) -> None:
+        if config.head_share < 1:
+            raise UserError("text weights need all their heads; leave out model.head_share, and use `vidlang prune`")
         # Not the norms' epsilon: HERO and DeCEMBERT start from weights that were trained with another.
         needed = {key: size for key, size in self.sizes.items() if getattr(config, key) != size and key != "norm_eps"}
         if layers > self.layers:

@@ -33,9 +33,9 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         self.attention_kernel, self.head_width = config.attention_kernel, config.width // config.heads
-        self.query = nn.Linear(config.width, config.width)
-        self.key_value = nn.Linear(config.width, 2 * config.width)
-        self.output = nn.Linear(config.width, config.width)
+        self.query = nn.Linear(config.width, config.attention_width)
+        self.key_value = nn.Linear(config.width, 2 * config.attention_width)
+        self.output = nn.Linear(config.attention_width, config.width)
         self.norm = LayerNorm(config.width, config.norm_eps)
 
     def forward(
@@ -57,10 +57,11 @@ class Attention(nn.Module):
 
     def project(self, states: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Queries, and keys with values. Compiled for a GPU, joining the weights is part of casting them, and free."""
-        if states is memory and states.is_cuda and torch.compiler.is_compiling():
+        is_plain = type(self.query) is type(self.key_value) is nn.Linear  # An adapter is not among the weights.
+        if states is memory and is_plain and states.is_cuda and torch.compiler.is_compiling():
             weight = torch.cat([self.query.weight, self.key_value.weight])
             joined = F.linear(states, weight, torch.cat([self.query.bias, self.key_value.bias]))
-            query, key_value = joined.split([self.config.width, 2 * self.config.width], 1)
+            query, key_value = joined.split([self.config.attention_width, 2 * self.config.attention_width], 1)
             return query, key_value
         return self.query(states), self.key_value(memory)
 
@@ -74,9 +75,9 @@ class Attention(nn.Module):
     ) -> Tensor:
         """What is added to the residual stream, from projected queries, keys and values."""
         config = self.config
-        key, value = key_value.unflatten(1, (2, config.heads, -1)).unbind(1)
+        key, value = key_value.unflatten(1, (2, config.kept_heads, -1)).unbind(1)
         mixed = attend(
-            query.unflatten(1, (config.heads, -1)),
+            query.unflatten(1, (config.kept_heads, -1)),
             key,
             value,
             mask,
@@ -177,7 +178,7 @@ def layer_flops(config: TransformerConfig, mask: AttentionMask) -> int:
 
 def attention_flops(config: TransformerConfig, mask: AttentionMask, projected_queries: int, projected_keys: int) -> int:
     projections = projected_queries + 2 * projected_keys + mask.queries.tokens
-    return 2 * config.width * (projections * config.width + 2 * mask.pairs)
+    return 2 * config.attention_width * (projections * config.width + 2 * mask.pairs)
 
 
 def feedforward_flops(config: TransformerConfig, tokens: int) -> int:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.core import chance
 from pipeline.layers.runtime.execution import by_rows, count_flops, current
 
 LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
@@ -39,7 +40,16 @@ def word_scores(
         return WordScores(log_partition, own.lerp(mean_logit, label_smoothing))
     scores = by_rows(lambda some, own: _scores(some, table, bias, own), queries, labels)
     count_flops(lambda: 2 * len(queries) * table.numel(), scores)
+    chance.note(lambda: _likeliest_words(queries, table, bias, labels))
     return WordScores(*scores.unbind(1))
+
+
+def _likeliest_words(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> chance.Guesses:
+    rows = max(1, LOGITS_AT_ONCE.get(queries.device.type, LOGITS_AT_ONCE["cuda"]) // len(table))
+    found = [F.linear(some, table, bias).max(1) for some in queries.split(rows)]
+    logits, words = torch.cat([best.values for best in found]).float(), torch.cat([best.indices for best in found])
+    count = torch.full_like(logits, len(table))
+    return chance.Guesses(count.log(), words == labels, 1 / count, (words, labels), logits)
 
 
 def unsliced_scores(queries: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.core import chance
 from pipeline.objectives.targets import Targets
 
 
@@ -16,6 +17,7 @@ def dot_products(queries: Tensor, keys: Tensor) -> Tensor:
 def classification_loss(logits: Tensor, targets: Targets, label_smoothing: float = 0.0) -> Tensor:
     """Any objective that picks a class, from `(predictions, classes)` logits: words, actions, orders and matches."""
     losses = F.cross_entropy(logits.float(), targets.labels, reduction="none", label_smoothing=label_smoothing)
+    chance.note(lambda: chance.Guesses.among(logits, targets.labels))
     return targets.group_means(losses)
 
 
@@ -41,4 +43,16 @@ def intra_video_nce(predictions: Tensor, frames: Tensor, clip_of_frame: Tensor, 
 
 def frame_regression(predictions: Tensor, frames: Tensor, targets: Targets) -> Tensor:
     """HERO's MFM regression: the squared distance to the clean frame, which `targets.labels` index."""
-    return targets.group_means((predictions.float() - frames.float().index_select(0, targets.labels)).square().sum(1))
+    clean = frames.float().index_select(0, targets.labels)
+    chance.note(lambda: _nearest_frames(predictions, clean, targets.group))
+    return targets.group_means((predictions.float() - clean).square().sum(1))
+
+
+def _nearest_frames(predictions: Tensor, clean: Tensor, group: Tensor) -> chance.Guesses:
+    """A prediction is right if no other hidden frame of its group is nearer. Chance predicts the mean frame."""
+    together, lengths = group[:, None] == group, clean.square().sum(1)
+    closeness = (2 * dot_products(predictions, clean) - lengths).masked_fill(~together, -torch.inf)
+    apart = (lengths[:, None] + lengths - 2 * dot_products(clean, clean)) * together
+    counts, own = together.sum(1), torch.arange(len(clean), device=clean.device)
+    right = closeness.argmax(1) == own if len(clean) else own.bool()
+    return chance.Guesses(apart.sum(1) / (2 * (counts - 1).clamp(min=1)), right, 1 / counts)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.model import Normalisation
+from pipeline.core import chance
 from pipeline.layers.kernels.attention import attention_probabilities
 from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.kernels.packing import Packing, ranges
@@ -103,4 +104,5 @@ def constrained_attention_loss(
     absent = blocks.word_weight[:, None, :, :1] == 0
     log_shares = logits.masked_fill(absent, _ABSENT).log_softmax(2)
     entropies = -(log_shares.exp() * log_shares).sum(2).mean((1, 2))
+    chance.note(lambda: chance.Guesses(blocks.targets.select((~absent).sum((1, 2, 3)).float().log())))
     return blocks.targets.group_means(blocks.targets.select(entropies))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.core import chance
 from pipeline.objectives.completion import dot_products
 
 
@@ -39,15 +40,29 @@ def ranking_hinges(
     other = has_queries[:, :, None] & ~torch.eye(scores.shape[1], dtype=torch.bool, device=scores.device)
     rival_queries = scores.flatten(1, 2).mT[:, :, None]
     other_query = (other & has_queries[:, None, :]).repeat_interleave(scores.shape[2], 2)
-    return _mean_hinge(lead + scores, other, hard), _mean_hinge(lead + rival_queries, other_query, hard)
+    return _mean_hinge(lead + scores, other, margin, hard), _mean_hinge(lead + rival_queries, other_query, margin, hard)
 
 
-def _mean_hinge(excess: Tensor, negative: Tensor, hard: HardNegatives | None) -> Tensor:
+def _mean_hinge(excess: Tensor, negative: Tensor, margin: float, hard: HardNegatives | None) -> Tensor:
     """`excess` is `(pools, videos, queries, candidates)`, and `negative` bool `(pools, videos, candidates)`."""
+    rivals = negative.sum(2, keepdim=True).expand(excess.shape[:3])
+    pairs = rivals.sum((1, 2)).clamp(min=1)
+
+    def guesses() -> chance.Guesses:
+        """Each anchor counts as many times as it has negatives, as it does in the loss."""
+        tied = _totals(torch.full_like(excess, margin), negative, hard)
+        right = ((excess < margin) | ~negative[:, :, None]).all(3)
+        return chance.Guesses(tied, right, 1 / (rivals + 1.0), weight=rivals)
+
+    chance.note(guesses)
+    return chance.averaged(_totals(excess, negative, hard), lambda totals: totals.sum((1, 2)) / pairs)
+
+
+def _totals(excess: Tensor, negative: Tensor, hard: HardNegatives | None) -> Tensor:
     hinges = torch.where(negative[:, :, None], excess.relu(), 0)
     totals = hinges.sum(3)
     if hard is not None:
         # A hinge grows with its negative's score, so the largest hinges are those of the hardest negatives.
         hardest = hinges.topk(min(hard.number, hinges.shape[3]), 3).values.sum(3)
         totals = hard.easy_weight * totals + (hard.weight - hard.easy_weight) * hardest
-    return totals.sum((1, 2)) / (negative.sum((1, 2)) * excess.shape[2]).clamp(min=1)
+    return totals

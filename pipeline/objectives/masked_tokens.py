@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core import chance
 from pipeline.layers.vocabulary import WordScores
 from pipeline.objectives.targets import Targets
 
@@ -36,4 +37,17 @@ def masked_token_loss(
     # The vocabulary joins as one column, so that no row is without a candidate.
     others = torch.stack([words.log_partition, own_frame.masked_fill(~predicts_frame, -torch.inf)], 1)
     log_partition = torch.cat([others, frame_logits.masked_fill(~negatives, -torch.inf)], 1).logsumexp(1)
+
+    def with_frames(among_words: chance.Guesses) -> chance.Guesses:
+        assert among_words.classes and among_words.best_logit is not None and among_words.right is not None
+        best_word, best_frame = among_words.best_logit, frame_logits.masked_fill(~negatives, -torch.inf).amax(1)
+        right = (own_frame > best_word.maximum(best_frame)).where(
+            predicts_frame, among_words.right & (best_word > best_frame)
+        )
+        candidates = among_words.chance_loss.exp() + negatives.sum(1) + predicts_frame
+        guessed, labels = among_words.classes
+        words_only = guessed.masked_fill(best_word <= best_frame, -1), labels.masked_fill(predicts_frame, -2)
+        return chance.Guesses(candidates.log(), right, 1 / candidates, words_only)
+
+    chance.revise(with_frames)
     return targets.group_means(log_partition - own_frame.where(predicts_frame, words.own))

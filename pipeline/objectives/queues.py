@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from pipeline.core import chance
 from pipeline.objectives.completion import dot_products
 
 _UNFILLED = -1
@@ -37,4 +38,7 @@ def queue_nce(queries: Tensor, positives: Tensor, videos: Tensor, queue: Queue, 
     positive = (queries.float() * positives.float()).sum(1, keepdim=True)
     ignored = (queue.videos == _UNFILLED) | (queue.videos == videos[:, None])
     negatives = dot_products(queries, queue.keys).masked_fill(ignored, -torch.inf)
-    return -(torch.cat([positive, negatives], 1) / temperature).log_softmax(1)[:, 0]
+    logits = torch.cat([positive, negatives], 1) / temperature
+    # Reversed, as the first of equal logits counts as the guess.
+    chance.note(lambda: chance.Guesses.among(logits.flip(1), torch.full_like(videos, len(queue.keys)), False))
+    return -logits.log_softmax(1)[:, 0]

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.core import chance
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -55,4 +57,14 @@ class Targets:
 
     def group_means(self, losses: Tensor) -> Tensor:
         """`(groups,)`. A group with no prediction gives 0, with the graph attached."""
-        return losses.new_zeros(self.groups).index_add(0, self.group, losses * self.weight)
+
+        def means(rows: Tensor) -> Tensor:
+            return rows.new_zeros(self.groups).index_add(0, self.group, rows * self.weight)
+
+        return chance.averaged(losses, means, self.group)
+
+
+def group_means(losses: Tensor, groups: int) -> Tensor:
+    """For groups that have equally many predictions, one after another."""
+    group = torch.arange(len(losses), device=losses.device) * groups // max(1, len(losses))
+    return chance.averaged(losses, lambda rows: rows.view(groups, -1).mean(1), group)

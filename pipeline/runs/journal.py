@@ -13,7 +13,9 @@ from typing import Any, Literal
 log = logging.getLogger("vidlang")
 
 EVENTS_NAME = "events.jsonl"
-Event = Literal["started", "saved", "rollback", "diverged", "outage", "stall", "stopped", "finished", "failed"]
+Event = Literal[
+    "started", "saved", "rollback", "diverged", "outage", "stall", "at_chance", "stopped", "finished", "failed"
+]
 
 
 class Journal:

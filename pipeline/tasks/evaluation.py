@@ -19,10 +19,12 @@ from pipeline.core.readiness import warning_if_untrained
 from pipeline.distributed.cluster import Cluster
 from pipeline.hub.exporting import Location, find_model
 from pipeline.models.common.base import Network
+from pipeline.models.common.saved_model import SavedModel
 from pipeline.models.common.video_input import open_reader, reading_any, source_of, with_backbone
 from pipeline.tasks.common.base import Task
 from pipeline.tasks.common.ranking import Watch
 from pipeline.tasks.common.sweep import BATCH_SIZE, Sweep
+from pipeline.tasks.probe import examples_per_second
 from pipeline.tasks.tuning import task_on
 from pipeline.tracking import Tracker
 
@@ -111,16 +113,17 @@ def evaluate(
     out: Location | None = None,
     wandb: Mapping[str, Any] | None = None,
     video_weights: Location | None = None,
+    speed: bool = False,
 ) -> Result:
     """Score a run, a checkpoint or an export on every example of `shards`. `settings` are keys of the `task` section.
 
     The folder `out` gets the result, the predictions and a W&B run, set by the keys in `wandb`.
-    `video_weights` is as for `load`. Under torchrun, every rank makes this same call.
+    `video_weights` is as for `load`. `speed` also times the model. Under torchrun, every rank makes this same call.
     """
     cluster = Cluster.join(device, TrainerConfig.timeout_seconds, always_group=False)
     tracking = parse_section(WandbConfig, wandb, "wandb")
 
-    def set_up() -> tuple[Evaluation, Network, str]:
+    def set_up() -> tuple[Evaluation, Network, SavedModel, str]:
         if batch_size < 1:
             raise UserError(f"the batch size is {batch_size}; it must be at least 1")
         if out is not None and cluster.rank == 0:
@@ -132,11 +135,13 @@ def evaluate(
         ready = task_on(saved, task, shard_set, settings or {}, workers)
         reader = open_reader(saved.spec, shard_set, ready.config.modality)
         evaluation = Evaluation(ready, shard_set, reader, workers, batch_size)
-        return evaluation, warning_if_untrained(saved.build()).to(cluster.device), found.location
+        return evaluation, warning_if_untrained(saved.build()).to(cluster.device), saved, found.location
 
-    evaluation, network, checkpoint = cluster.on_every_rank(set_up)
+    evaluation, network, saved, checkpoint = cluster.on_every_rank(set_up)
     result = evaluation.run(network, cluster, iter if cluster.rank else _shown)
-    result = replace(result, protocol={"checkpoint": checkpoint, **result.protocol})
+    timed = {"examples_per_second": examples_per_second(saved, network, evaluation.shards)} if speed else {}
+    facts = {"checkpoint": checkpoint, **result.protocol, "parameters": saved.parameters}
+    result = replace(result, protocol=facts | timed)
     if out is not None:
         cluster.on_first_rank(lambda: _save(result, Path(out), tracking))
     elif not result.scores:

@@ -17,10 +17,12 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import OptimizerConfig, Stage, TrainerConfig
 from pipeline.core.devices import Precision, pick_precision
+from pipeline.layers.adapters import is_adapter, is_within
 from pipeline.layers.kernels.attention import attending_parts
 from pipeline.layers.runtime.execution import Execution
 from pipeline.layers.transformer import Layer
 from pipeline.models.common.added.batch import AddingCollator
+from pipeline.models.common.added.matching import MATCHING, parts_matched_by
 from pipeline.models.common.base import Network
 from pipeline.models.common.pairs import ClipEncoder, JointEncoder
 from pipeline.models.common.registry import find_architecture
@@ -30,7 +32,7 @@ from pipeline.tasks.common.base import TaskCollator
 from pipeline.tasks.evaluation import Evaluation
 from pipeline.tasks.registry import find_task
 from pipeline.tasks.tuning import task_on
-from pipeline.training.optimizer import check_scales, scale_of
+from pipeline.training.optimizer import Adam, check_scales, scale_of
 from pipeline.training.parallelism.strategies import Parallelism
 from pipeline.training.performance.choosing import Choice, Chooser
 from pipeline.training.performance.fast_path import Offer
@@ -101,9 +103,17 @@ def checked_reader(recipe: Recipe, model: SavedModel, shards: ShardSet) -> ClipR
     return reader
 
 
-def whole_copy(network: Network, source: StageSource, parallelism: Parallelism) -> Network:
-    """Of a sharded network. It lets each rank take any number of clips, where shards would need equal numbers."""
-    whole = SavedModel(source.model.spec, parallelism.whole_weights(network), network.tokenizer)
+def whole_copy(
+    network: Network, source: StageSource, parallelism: Parallelism, averaging: Adam | None = None
+) -> Network:
+    """Of a sharded network. It lets each rank take any number of clips, where shards would need equal numbers.
+
+    Given an optimiser that is `averaging`, the copy has its average.
+    """
+    weights = parallelism.whole_weights(network) | (
+        parallelism.averaged_weights(network, averaging) if averaging else {}
+    )
+    whole = SavedModel(source.model.spec, weights, network.tokenizer)
     copy = whole.build().to(parallelism.cluster.device)
     for copied, part in zip(attending_parts(copy), attending_parts(network), strict=True):
         copied.attention_kernel = part.attention_kernel  # The one that passed its check.
@@ -136,16 +146,20 @@ def collator_for(
 ) -> BatchCollator[Any, Any]:
     if tuning := model.spec.task:
         task = find_task(tuning.config.name)(model.spec, model.text, tuning)
-        task.prepare()
+        task.prepare_training()
         return TaskCollator(task, task.viewer(reader))
     architecture = find_architecture(recipe.architecture)
     own = tuple(name for name in objectives if name in architecture.objectives)
-    collator = architecture.collator_class(data, model.tokenizer, reader, own, model.spec.model)
-    if added := tuple(name for name in objectives if name not in own):
-        video = getattr(reader, "video", reader)  # Without the other streams that a model's reader may add.
-        inputs = model.tokenizer, video, data.max_tokens, added, model.spec.categories
-        return AddingCollator(collator if own else None, recipe.added, *inputs)
-    return collator
+    added = tuple(name for name in objectives if name not in own)
+    collator = architecture.collator_class(data, model.tokenizer, reader, own, model.spec.model) if own else None
+    if collator is not None and not added:
+        return collator
+    downstream = (
+        architecture.downstream()(model.spec.model, data, model.tokenizer) if set(added) & set(MATCHING) else None
+    )
+    video = reader if downstream else getattr(reader, "video", reader)  # Without streams that would go unread.
+    inputs = model.tokenizer, video, data.max_tokens, added, model.spec.categories, downstream
+    return AddingCollator(collator, recipe.added, *inputs)
 
 
 def collators_by_step(recipe: Recipe, stage: str, model: SavedModel, reader: ClipReader, first_step: int) -> Any:
@@ -182,8 +196,11 @@ def trainable_network(model: SavedModel, recipe: Recipe, stage: str) -> Network:
             )
     if network.backbone is not None and recipe.trains_backbone:
         network.backbone.requires_grad_(True)
+    frozen = [] if recipe.model.train_text_tower else ["towers.text"]
+    adapted = model.spec.lora.parts if model.spec.lora else []
     for name, parameter in network.named_parameters(remove_duplicate=False):
-        if scale_of(recipe.stages[stage], name) == 0:
+        held_still = any(is_within(name, part) for part in (frozen if is_adapter(name) else [*frozen, *adapted]))
+        if held_still or scale_of(recipe.stages[stage], name) == 0:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise UserError(f"stages.{stage}.learning_rate_scales freezes every part that its objectives train; raise one")
@@ -197,9 +214,9 @@ def _trained_parts(network: Network, model: SavedModel, recipe: Recipe, objectiv
     if network.task is not None:
         return [network.head, *network.task.parts(network, objectives)]
     own = [name for name in objectives if name in find_architecture(recipe.architecture).objectives]
-    parts = network.parts_trained_by(own) if own else []
-    if len(own) < len(objectives):
+    parts = list(network.parts_trained_by(own)) if own else []
+    parts += parts_matched_by(network, objectives)
+    if others := [name for name in objectives if name not in (*own, *MATCHING)]:
         assert isinstance(network, JointEncoder | ClipEncoder)
-        heads = [network.added[name] for name in objectives if name in model.spec.added]
-        return [*parts, *network.encoder_parts(), *heads]
+        return [*parts, *network.encoder_parts(), *(network.added[name] for name in others if name in model.spec.added)]
     return parts

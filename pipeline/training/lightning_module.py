@@ -17,6 +17,7 @@ from datamodules.core.errors import UserError
 from datamodules.datamodule import MicroBatch, Skip
 from datamodules.shards.shardset import ShardSet
 from datamodules.workers.loading import to_device
+from pipeline.core import chance
 from pipeline.core.devices import Readout, autocast, generator_of
 from pipeline.core.weights import MEMORY, load_matching, named_tensors
 from pipeline.distributed.cluster import Cluster
@@ -24,6 +25,7 @@ from pipeline.distributed.gradients import touching
 from pipeline.distributed.negatives import gather_pool, with_live_rows
 from pipeline.hub.exporting import LIGHTNING_KEY, lightning_fields
 from pipeline.layers.runtime.execution import Execution
+from pipeline.models.common.added.matching import MATCHING
 from pipeline.models.common.base import Losses, Network
 from pipeline.models.common.registry import find_architecture
 from pipeline.runs.state import LoopState
@@ -66,6 +68,10 @@ class VideoTextModule(LightningModule):
     """False spares the host `self.log`, where no callback would read it."""
     logs_to_loggers = True
     """False where the loggers get these figures from elsewhere."""
+    tallies = False
+    """Whether this step also fills `step_figures`."""
+    step_figures: Tensor
+    """This rank's part of each objective's accuracy and chance level, as `chance.readable` takes them."""
     _borrowed: Borrowed | None = None
     _resumed: tuple[dict[str, Tensor], dict[str, float]] | None = None
 
@@ -137,6 +143,7 @@ class VideoTextModule(LightningModule):
         if not isinstance(trainer.datamodule, RecipeDataModule):
             raise UserError("the recipe decides what a batch holds; use `fit(module, datamodule=module.datamodule())`")
         trainer_checks.check_callbacks(trainer.callbacks, settings.stage.weights, parallelism.sharded, validates)
+        trainer_checks.check_averaging(trainer.callbacks, settings.optimizer)
         trainer_checks.check_limits(trainer, settings.steps.stop, validates)
         if not validates:
             trainer.limit_val_batches = 0
@@ -198,13 +205,17 @@ class VideoTextModule(LightningModule):
     def training_step(self, batch: MicroBatch[Any], batch_idx: int) -> Tensor:
         plan = self.settings.plan
         # Counted from here, so that the round that only fills the pools is not taken for useful work.
-        self.settings.execution.flops = 0 if self.network.task else None
-        output = self._run(batch.batch, batch.index)
-        self._remembered.append(output.remembered or {})
-        if self.pooled and plan.micro_batches == 1:
-            self._fill_pools([output])
-        with autocast(self.cluster.device, "fp32"):  # Whatever the Trainer has put around this hook.
-            losses = torch.stack([self._loss(name, output, batch) for name in self.weights])
+        counts_as_it_goes = self.network.task or not self.weights.keys().isdisjoint(MATCHING)
+        self.settings.execution.flops = 0 if counts_as_it_goes else None
+        with chance.tallying(self.tallies) as tally:
+            output = self._run(batch.batch, batch.index)
+            self._remembered.append(output.remembered or {})
+            if self.pooled and plan.micro_batches == 1:
+                self._fill_pools([output])
+            with autocast(self.cluster.device, "fp32"):  # Whatever the Trainer has put around this hook.
+                losses = torch.stack([self._loss(name, output, batch) for name in self.weights])
+        if self.tallies:
+            self._add_figures(tally, batch)
         self.step_losses += losses.detach() / (plan.world_size * plan.micro_batches)
         total = torch.stack([weight * loss for weight, loss in zip(self.weights.values(), losses, strict=True)]).sum()
         if self.parallelism.waits_for_every_parameter:
@@ -249,7 +260,9 @@ class VideoTextModule(LightningModule):
 
     def validation_step(self, batch: ShardSet, batch_idx: int) -> None:
         """The one batch is the whole set, which the ranks share out among themselves."""
-        network = whole_copy(self.network, self.source, self.parallelism) if self.parallelism.sharded else self.network
+        network, averaging = self.network, vars(self).get("adam") if self.settings.optimizer.average_decay else None
+        if self.parallelism.sharded or averaging:
+            network = whole_copy(network, self.source, self.parallelism, averaging)
         with autocast(self.cluster.device, "fp32"):
             result = self.source.validation_on(batch).run(network.eval(), self.cluster, self._showing_progress)
         self.validation_result = result
@@ -389,14 +402,25 @@ class VideoTextModule(LightningModule):
     def _loss(self, name: str, output: Losses, batch: MicroBatch[Any]) -> Tensor:
         """A value whose mean over ranks and micro-batches is the step's loss for this objective."""
         plan, rank = self.settings.plan, self.cluster.rank
-        owner = self.network.task or self.network
         if name in self.pooled:
             sides = zip(self._pools[name], output.embeddings[name], strict=True)
             whole = [with_live_rows(pool, live, plan, rank, batch.index)[None] for pool, live in sides]
-            return owner.contrast(name, *whole)[0]
+            return self.network.pool_losses(name, *whole)[0]
         if name in output.embeddings:
-            by_group = owner.contrast(name, *(e.unflatten(0, (-1, plan.group_size)) for e in output.embeddings[name]))
-        else:
-            by_group = output.by_group[name]
-        share = 0.0 if batch.filler else 1 / len(plan.team_of(rank))
-        return by_group.sum() * (share * plan.world_size * plan.micro_batches / plan.groups)
+            pools = (side.unflatten(0, (-1, plan.group_size)) for side in output.embeddings[name])
+            return self.network.pool_losses(name, *pools).sum() * self._group_share(batch)
+        return output.by_group[name].sum() * self._group_share(batch)
+
+    def _group_share(self, batch: MicroBatch[Any]) -> float:
+        plan = self.settings.plan
+        share = 0.0 if batch.filler else 1 / len(plan.team_of(self.cluster.rank))
+        return share * plan.world_size * plan.micro_batches / plan.groups
+
+    def _add_figures(self, tally: chance.Tally, batch: MicroBatch[Any]) -> None:
+        plan, none = self.settings.plan, self.step_losses.new_zeros(1, chance.COLUMNS)
+        rows = [
+            tally.by_objective.get(name, none).sum(0) * (1 if name in self.pooled else self._group_share(batch))
+            for name in self.weights
+        ]
+        own = torch.stack(rows) / (plan.world_size * plan.micro_batches)
+        self.step_figures = self.step_figures + own if batch.index else own

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.checkpoint.format import AVERAGED
 from pipeline.config.parsing import require_known
 from pipeline.config.sections import OptimizerConfig, Stage
 from pipeline.core.weights import MOMENTS
@@ -75,8 +76,9 @@ def parameter_groups(network: nn.Module, config: OptimizerConfig, stage: Stage) 
 class Adam(torch.optim.Optimizer):
     """AdamW or, without bias correction, BertAdam.
 
-    Its only state is the two moments, which is what lets one checkpoint serve every strategy: the loop tells it the
-    step. A parameter with no gradient is updated as if it had a zero one, as it is under ZeRO.
+    Its only state is the two moments and any average of the weights, which is what lets one checkpoint serve every
+    strategy: the loop tells it the step. A parameter with no gradient is updated as if it had a zero one, as it is
+    under ZeRO. Every strategy gives it fp32 weights or shards of them, so the average needs no communication.
     """
 
     def __init__(
@@ -85,10 +87,13 @@ class Adam(torch.optim.Optimizer):
         """`gradients` are those of all the groups' parameters, where they are kept as one tensor."""
         super().__init__(groups, {"lr": 0.0, "betas": (config.beta1, config.beta2)})  # Where monitors look for them.
         self.config, self._flat = config, gradients
+        self.kinds = (*MOMENTS, AVERAGED) if config.average_decay else MOMENTS
+        """What it keeps for each parameter."""
         self.begin_step(0, 0.0)
 
     def begin_step(self, step: int, learning_rate: float) -> None:
         self._earlier_steps = step if self.config.name == "adamw" else _SO_LATE_THAT_BIAS_CORRECTION_IS_ONE
+        self._newest_share = max(1 - self.config.average_decay, 1 / (step + 1))  # A plain mean of the first steps.
         self._divisor: Tensor | None = None
         self._skip: Tensor | None = None
         for group in self.param_groups:
@@ -109,6 +114,8 @@ class Adam(torch.optim.Optimizer):
     def moments_of(self, parameter: Tensor) -> dict[str, Tensor]:
         if not (moments := self.state[parameter]):
             moments.update({name: torch.zeros_like(parameter) for name in MOMENTS})
+        if self.config.average_decay and AVERAGED not in moments:
+            moments[AVERAGED] = parameter.detach().clone()
         return moments
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -125,10 +132,10 @@ class Adam(torch.optim.Optimizer):
             if parameters := group["params"]:
                 gradients = [torch.zeros_like(p) if (gradient := p.grad) is None else gradient for p in parameters]
                 moments = [self.moments_of(parameter) for parameter in parameters]
-                lists: list[Any] = [parameters, gradients, *([both[name] for both in moments] for name in MOMENTS)]
+                lists: list[Any] = [parameters, gradients, *([both[name] for both in moments] for name in self.kinds)]
                 if hasattr(parameters[0], "to_local"):
                     lists = [[local_part(tensor) for tensor in tensors] for tensors in lists]
-                weights, gradients, first, second = lists
+                weights, gradients, first, second, *averages = lists
                 # The kernel itself. Torch's wrapper keeps a step for each parameter, at milliseconds of host time.
                 step = torch.full((), self._earlier_steps + 1.0, device=weights[0].device)
                 torch._fused_adamw_(
@@ -148,6 +155,8 @@ class Adam(torch.optim.Optimizer):
                     grad_scale=self._divisor,
                     found_inf=self._skip,
                 )
+                for average in averages:
+                    torch._foreach_lerp_(average, weights, self._newest_share)
         return loss
 
     def _gradients(self) -> list[Tensor]:

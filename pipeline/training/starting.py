@@ -13,13 +13,17 @@ from datamodules.shards.shardset import ShardSet
 from datamodules.workers.loading import RECORDS_IN_FLIGHT
 from pipeline.backbones import Backbone, build_backbone
 from pipeline.backbones.catalogue import RANDOM, fetch_backbone, has_parameters, is_random_unasked
+from pipeline.backbones.towers.text import TextTower
 from pipeline.config.schema import Recipe
 from pipeline.core.devices import seeded
+from pipeline.core.naming import require_no_export
 from pipeline.core.readiness import warn_of_untrained_parts
 from pipeline.core.weights import load_matching
-from pipeline.hub.exporting import Location, find_model, find_spec
+from pipeline.hub.exporting import Location, find_model, find_spec, write_export
+from pipeline.layers.adapters import unadapted_name
 from pipeline.layers.pretrained import TextWeights
 from pipeline.models.common.added.categories import find_categories
+from pipeline.models.common.added.matching import MATCHING, TOWER_NCE
 from pipeline.models.common.added.objectives import CATEGORY, HEADS
 from pipeline.models.common.base import TRAINING_ONLY_KEYS
 from pipeline.models.common.registry import find_architecture
@@ -29,6 +33,7 @@ from pipeline.recipe_loading import load_recipe
 from pipeline.runs.run_folder import RunFolder
 from pipeline.tasks.tuning import new_tuning
 from pipeline.tokenizer import TextTokenizer
+from pipeline.training.adapting import holding_tower, new_tower, tower_name, with_adapters
 
 log = logging.getLogger("vidlang")
 
@@ -57,6 +62,16 @@ def first_model(recipe: Recipe, shards: ShardSet, init: Location | None) -> Save
     return new_model(recipe, shards) if init is None else initialised_model(find_model(init).model(), recipe, shards)
 
 
+def initialise(
+    recipe: Location, shards: Location, out: Location, overrides: Mapping[str, Any] | None = None
+) -> SavedModel:
+    """Write the model that a new run of the recipe would start from, as an export."""
+    require_no_export(Path(out))
+    model = new_model(load_recipe(recipe, overrides), ShardSet(shards)).merged()
+    write_export(model, Path(out), {"steps": 0})
+    return model
+
+
 def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None = None) -> SavedModel:
     """The same weights on every rank, drawn from the run's seed."""
     video, source, architecture = recipe.video, recipe.model.text_weights, find_architecture(recipe.architecture)
@@ -76,17 +91,22 @@ def new_model(recipe: Recipe, shards: ShardSet, tokenizer: TextTokenizer | None 
         tokenizer = architecture.counted_tokenizer(recipe.model, texts)
     size = text_weights.vocabulary_size if text_weights else tokenizer.size
     spec = ModelSpec(recipe.architecture, config, recipe.data, video, size, extractor, False, _heads_for(recipe))
-    spec = _with_categories(spec, recipe, shards)
+    spec = _with_categories(replace(spec, tower=new_tower(recipe, extractor)), recipe, shards)
     with seeded(recipe.trainer.seed):
         network = spec.build()
     network.backbone = backbone
+    if network.towers is not None and config.query_bank:
+        if not (captions := _some_captions(shards, config.query_bank)):
+            raise UserError(f"model.query_bank is made of captions, and {shards.location} has none; leave it out")
+        network.towers.fill_bank(captions)
     if text_weights:
         network.load_text_weights(text_weights)
     with seeded(recipe.trainer.seed):
         architecture.initialise_words(network, tokenizer)
         architecture.initialise(network, recipe, shards)
     spec = _noting_training(replace(spec, has_backbone=backbone is not None), recipe)
-    return _with_task(SavedModel.of(network, spec, tokenizer), recipe, shards)
+    model = holding_tower(SavedModel.of(network, spec, tokenizer), recipe)
+    return with_adapters(_with_task(model, recipe, shards), recipe, is_new=True)
 
 
 def video_source(recipe: Recipe, shards: ShardSet) -> tuple[Extractor, Backbone | None]:
@@ -103,6 +123,8 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet, same_task
         raise UserError(
             f"the saved weights are a {saved.spec.architecture} and the recipe is for {recipe.architecture}"
         )
+    if TOWER_NCE in recipe.trained_objectives and saved.spec.tower is None:
+        raise UserError(f"the saved weights have no text tower for {TOWER_NCE}; leave out that objective, or --init")
     free = [*TRAINING_ONLY_KEYS, *(recipe.model.fine_tuning_keys if recipe.task else ())]
     model = replace(saved.spec.model, **{key: getattr(recipe.model, key) for key in free})
     for stage in recipe.stages:
@@ -119,12 +141,12 @@ def adopted_model(saved: SavedModel, recipe: Recipe, shards: ShardSet, same_task
         with seeded(recipe.trainer.seed):
             weights = SavedModel.of(spec.build(), spec, None).weights | weights
     adopted = with_backbone_if_needed(SavedModel(spec, weights, saved.tokenizer), shards, recipe.video.weights)
-    adopted = replace(adopted, spec=_noting_training(adopted.spec, recipe))
+    adopted = holding_tower(replace(adopted, spec=_noting_training(adopted.spec, recipe)), recipe)
     return adopted if same_task else _with_task(adopted, recipe, shards)
 
 
 def initialised_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
-    model = adopted_model(saved, recipe, shards)
+    model = with_adapters(adopted_model(saved.merged(), recipe, shards), recipe, is_new=False)
     warn_of_untrained_parts(saved.weights, "the model given to --init")
     asked = asdict(recipe.model)
     if others := [f"{key} {value}" for key, value in asdict(model.spec.model).items() if value != asked[key]]:
@@ -135,7 +157,9 @@ def initialised_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> Sa
 def resized_model(saved: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
     """A new model that keeps every saved tensor whose shape still fits."""
     model = new_model(recipe, shards, saved.text)
-    kept = {n: t for n, t in saved.weights.items() if n in model.weights and t.shape == model.weights[n].shape}
+    known = saved.weights if saved.spec.lora == model.spec.lora else saved.merged().weights
+    found = {name: known.get(name, known.get(unadapted_name(name))) for name in model.weights}
+    kept = {name: t for name, t in found.items() if t is not None and t.shape == model.weights[name].shape}
     if len(kept) < len(model.weights):
         log.warning(f"{len(model.weights) - len(kept)} of the model's {len(model.weights)} tensors start afresh")
     return replace(model, weights=model.weights | kept)
@@ -148,11 +172,14 @@ def fetch(recipe: Recipe, backbone: bool = True) -> list[str]:
         TextWeights.load(name)
         TextTokenizer.pretrained(name)
         fetched.append(name)
+    if name := tower_name(recipe, recipe.video.backbone):
+        TextTower(name)
+        fetched.append(name)
     architecture = find_architecture(recipe.architecture)
     fetched += architecture.fetch(recipe)
     if backbone and not architecture.reads_pixels:
         fetched += fetch_backbone(recipe.video.backbone, recipe.video.weights)
-    return [name for name in fetched if name != RANDOM]
+    return [name for name in dict.fromkeys(fetched) if name != RANDOM]
 
 
 def _with_task(model: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedModel:
@@ -173,7 +200,7 @@ def _with_task(model: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedMode
 
 def _heads_for(recipe: Recipe) -> list[str]:
     own = find_architecture(recipe.architecture).objectives
-    return [name for name in recipe.objectives_beyond(own) if name in HEADS]
+    return [name for name in recipe.objectives_beyond(own) if name in (*HEADS, *MATCHING)]
 
 
 def _has_kinds(spec: ModelSpec, recipe: Recipe) -> bool:

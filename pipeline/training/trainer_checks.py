@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer, callbacks
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
 from datamodules.core.errors import UserError
-from pipeline.config.sections import TrainerConfig
+from pipeline.config.sections import OptimizerConfig, TrainerConfig
 from pipeline.core.devices import Precision
 
 _PRECISIONS: dict[str, Precision] = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
@@ -78,8 +78,15 @@ def fit_to_steps(trainer: Any, steps: int, steps_per_epoch: int, micro_batches: 
     return max(1, in_epoch // micro_batches)
 
 
+def check_averaging(given: Sequence[Callback], optimizer: OptimizerConfig) -> None:
+    if optimizer.average_decay and any(isinstance(one, callbacks.WeightAveraging) for one in given):
+        raise UserError(
+            "a checkpoint holds one average of the weights; leave out optimizer.average_decay or the callback"
+        )
+
+
 def check_callbacks(given: Sequence[Callback], objectives: Collection[str], sharded: bool, validates: bool) -> None:
-    logged = [*_LOGGED, *(f"loss/{name}" for name in objectives)]
+    logged = [*_LOGGED, *(f"{kind}/{name}" for name in objectives for kind in ("loss", "accuracy"))]
     may_log_more = any(not type(one).__module__.startswith(("lightning.", "pipeline.")) for one in given)
     for callback in given:
         name = type(callback).__name__
@@ -87,7 +94,7 @@ def check_callbacks(given: Sequence[Callback], objectives: Collection[str], shar
             if isinstance(callback, kind):
                 raise UserError(f"{name} cannot be used, because {why}")
         if sharded and isinstance(callback, callbacks.WeightAveraging):
-            raise UserError(f"{name} needs the whole model on each rank; use --strategy ddp, or leave it out")
+            raise UserError(f"{name} needs the whole model on each rank; use optimizer.average_decay instead")
         if not isinstance(callback, callbacks.EarlyStopping | callbacks.ModelCheckpoint) or not callback.monitor:
             continue
         if callback.monitor.startswith("val/") and not validates:

@@ -14,11 +14,21 @@ video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spre
 data: {max_tokens: 32, max_stride: 2}
 optimizer: {weight_decay: 0.1}
 stages:
+  # A score for pairs gets no gradient until texts and clips that match have like states, which this stage gives them.
+  warm_up:
+    steps: 300
+    global_batch_size: 128
+    group_size: 16
+    groups_per_micro_batch: 8
+    learning_rate: 0.001
+    objectives: {state_nce: 1}
+    global_negatives: [state_nce]
   joint:
-    steps: 1000
+    steps: 500
     global_batch_size: 64
     group_size: 16
     groups_per_micro_batch: 4
     learning_rate: 0.0005
-    objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
+    objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1, state_nce: 1, hard_align: 1}
+    global_negatives: [state_nce]
 trainer: {workers: 1, validate_every: 250}

@@ -1,7 +1,8 @@
 """`python -m tests.compatibility.make_fixtures FOLDER` stores each format as this release writes it.
 
 Run it for a new format version, into a new folder. An old folder is never written again. With `--callbacks`, it
-stores only what callbacks add: a run with weight averaging and early stopping, and a Trainer's own `.ckpt`.
+stores only what callbacks add: a run with weight averaging and early stopping, and a Trainer's own `.ckpt`. With
+`--towers`, it stores a run and an export that have a text tower, adapters, and shared and pruned layers.
 """
 
 import json
@@ -22,6 +23,7 @@ from launch.subcommands.demo_clips import shuffled_scenes, write_clips
 from pipeline.checkpoint.store import CheckpointStore
 from pipeline.models.common.registry import ARCHITECTURES
 from tests.every_model import SHORT, forget_steps_after
+from tests.image_text import write_text_model
 from tests.stock import Fit
 from tests.support import curve
 
@@ -35,6 +37,18 @@ WITH_CALLBACKS = RUN | {
         {"class_path": "EMAWeightAveraging", "init_args": {"decay": 0.5}},
         {"class_path": "EarlyStopping", "init_args": {"monitor": "loss", "patience": 4, "min_delta": 1000}},
     ],
+}
+WITH_TOWERS = RUN | {
+    "stages.joint.steps": 0,
+    "stages.all.objectives.tower_nce": 1,
+    "stages.all.learning_rate": 0.01,
+    "model.text_tower": "tower",
+    "model.query_bank": 4,
+    "model.share_modalities": True,
+    "model.head_share": 0.5,
+    "lora.rank": 1,
+    "lora.parts": ["text_encoder"],
+    "optimizer.average_decay": 0.5,
 }
 FEATURES = Path(__file__).with_name("version-2") / "features"
 
@@ -99,5 +113,18 @@ def with_callbacks(folder):
     shutil.rmtree("features")
 
 
+def with_towers(folder):
+    shutil.copytree(FEATURES, folder / "features")
+    os.chdir(folder)
+    write_text_model("tower", [word for text in TEXTS for word in text.split()])
+    pipeline.train("univl/tiny", "features", "run", WITH_TOWERS)
+    pipeline.export("run", "export")
+    expected = {"losses": [row["loss"] for row in curve("run")], "finished": scores_of("export")}
+    _leave_run_at_step_4()
+    Path("stopped.json").write_text(json.dumps(expected | {"stopped": scores_of("run")}) + "\n")
+    shutil.rmtree("features")
+
+
 if __name__ == "__main__":
-    (with_callbacks if "--callbacks" in sys.argv else main)(Path(sys.argv[1]).absolute())
+    make = with_callbacks if "--callbacks" in sys.argv else with_towers if "--towers" in sys.argv else main
+    make(Path(sys.argv[1]).absolute())

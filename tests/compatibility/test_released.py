@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 import datamodules
 import launch
 import pipeline
-from tests.compatibility.make_fixtures import FEATURES, RUN, WITH_CALLBACKS, records_of, scores_of
+from tests.compatibility.make_fixtures import FEATURES, RUN, WITH_CALLBACKS, WITH_TOWERS, records_of, scores_of
 from tests.compatibility.surface import PINNED, breaks, surface
 from tests.every_model import MODELS
 from tests.stock import Fit, logged
@@ -116,3 +116,14 @@ def test_what_callbacks_and_a_stock_trainer_stored_opens_and_continues(tmp_path,
     settings = {key: value for key, value in WITH_CALLBACKS.items() if key != "trainer.callbacks"}
     Fit("features", "logs", [EMAWeightAveraging(decay=0.5)], settings, ckpt_path="step-4.ckpt")()
     assert logged("logs")[5] == pytest.approx(expected["losses"][4], rel=1e-4)
+
+
+def test_what_a_run_with_towers_and_adapters_stored_opens_and_continues(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(PINNED.with_name("version-4"), tmp_path / "stored"))
+    shutil.copytree(FEATURES, "features")
+    expected = json.loads(Path("stopped.json").read_text())
+    torch.testing.assert_close(scores_of("run"), expected["stopped"], rtol=1e-3, atol=1e-5)
+    assert pipeline.train("univl/tiny", "features", "run", WITH_TOWERS).finished
+    assert [row["loss"] for row in curve("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    for model in ("run", "export"):
+        torch.testing.assert_close(scores_of(model), expected["finished"], rtol=1e-3, atol=1e-4)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 from hypothesis import given
@@ -10,7 +12,7 @@ from pipeline.recipe_loading import shipped_recipes
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_shipped_recipe_survives_being_written_out(name, tmp_path):
-    model = "vatt" if name == "finetune/audio" else name.replace("finetune/", "hero/").partition("/")[0]
+    model = "vatt" if name == "finetune/audio" else re.sub("^(finetune|dual_encoder)/", "hero/", name).partition("/")[0]
     recipe = load_recipe(name, inherited=load_recipe(f"{model}/paper").to_dict)
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.to_dict(), sort_keys=False))
     assert load_recipe(tmp_path / "recipe.yaml") == recipe

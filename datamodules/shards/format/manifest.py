@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from datamodules.core.errors import UserError
 from datamodules.core.files import parse_versioned, publish
+from datamodules.core.framing import Framing
 from datamodules.io import storage
 
 MANIFEST_NAME = "manifest.json"
@@ -73,11 +74,15 @@ class Extractor:
     """For regions, what each class is called."""
     parts: tuple[Extractor, ...] = ()
     """For concatenated features, what made each part."""
+    framing: Framing | None = None
+    """How the backbone's own preprocessing makes a frame square. Without it, the decoder scales and crops."""
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
         object.__setattr__(self, "class_names", tuple(self.class_names))
         object.__setattr__(self, "parts", tuple(Extractor(**p) if isinstance(p, dict) else p for p in self.parts))
+        if isinstance(self.framing, dict):
+            object.__setattr__(self, "framing", Framing(**self.framing))
         if self.name == S3D_HOWTO100M_VLM:
             object.__setattr__(self, "name", S3D_HOWTO100M)
         if self.backbone == S3D_HOWTO100M_VLM and self.weights == AUTHORS_WEIGHTS:
@@ -113,6 +118,7 @@ class Extractor:
             max(part.size for part in parts),
             max(part.window for part in parts),
             parts=parts,
+            framing=parts[0].framing if len({part.framing for part in parts}) == 1 else None,
         )
 
     @property

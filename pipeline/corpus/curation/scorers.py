@@ -16,7 +16,7 @@ from datamodules.core.errors import UserError
 from datamodules.shards.shardset import ShardSet
 from datamodules.shards.stored import StoredRecord
 from pipeline.backbones.hub import weights_label
-from pipeline.backbones.image_text import TextTower
+from pipeline.backbones.towers.text import TextTower
 from pipeline.config.task import FineTuning, TaskConfig
 from pipeline.core import naming
 from pipeline.core.devices import DTYPES, Precision, inferring

@@ -66,7 +66,7 @@ class FromFrames(StreamMaker):
         self.batch_rows = max(1, batch_frames // extractor.window)
         grid = RowGrid(extractor.rate, self.batch_rows)
         self.reader = FrameReader(
-            grid, extractor.size, extractor.window, decoder=decoder, ends_in_black=extractor.ends_in_black
+            grid, extractor.size, extractor.window, False, decoder, extractor.ends_in_black, extractor.framing
         )
         self.workers = workers
 

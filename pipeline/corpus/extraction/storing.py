@@ -48,7 +48,7 @@ def store(maker: StreamMaker, out: Path, share: Share, on_record: Callable[[], N
             log.warning(f"{empty} of the {facts['has_texts'].total()} videos have no {kind}{remedy}")
         return Manifest(shards, streams={maker.stream: extractor}, joins=join_path(source, out))
 
-    made_by = {key: value for key, value in asdict(extractor).items() if key != "class_names"}
+    made_by = {key: value for key, value in asdict(extractor).items() if key != "class_names" and value is not None}
     settings = {**made_by, "stream": maker.stream, **maker.settings}
     return mirroring(source, out, settings, maker.make, describe, on_record).run(share, "Extracting")
 

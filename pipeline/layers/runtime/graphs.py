@@ -182,9 +182,11 @@ class _Captured:
         self._shape, (self._tensors, self._offsets) = shape, shape.buffers(Parts.of(like))
         with torch.no_grad():
             shape.load(Parts.of(like), self._tensors, self._offsets)
-        self._parameters = [p for layer in layers for p in layer.parameters() if p.requires_grad]
+        # A layer that the stack repeats counts once, or two additions to its gradient would race in one kernel.
+        distinct = {layer: _StandIn(layer) for layer in layers}
+        self._parameters = [p for layer in distinct for p in layer.parameters() if p.requires_grad]
         self._sums: list[Any] = [parameter.grad for parameter in self._parameters]
-        stand_ins = [_StandIn(layer) for layer in layers]
+        stand_ins = [distinct[layer] for layer in layers]
         leaves = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in self._tensors.items()}
         sources = [leaves[name] for name in wanted]
 
@@ -192,7 +194,7 @@ class _Captured:
             return shape.inputs(like, leaves, self._offsets)
 
         def backward(outputs: list[Tensor]) -> Sequence[Tensor]:
-            aliases = [alias for layer in stand_ins for alias in layer.trained]
+            aliases = [alias for layer in distinct.values() for alias in layer.trained]
             gradients = _gradients(outputs, [*sources, *aliases], self._upstream)
             if aliases:
                 torch._foreach_add_(self._sums, list(gradients[len(sources) :]))

@@ -63,7 +63,8 @@ class ActBERTConfig(ModelConfig):
     @property
     def region_stream(self) -> TransformerConfig:
         sizes = self.region_width, self.region_heads, self.region_feedforward_width
-        return TransformerConfig(*sizes, self.norm_eps, self.dropout, self.attention_dropout, self.attention_kernel)
+        dropouts = self.dropout, self.attention_dropout
+        return TransformerConfig(*sizes, self.norm_eps, *dropouts, self.attention_kernel, head_share=self.head_share)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import VideoConfig
 from pipeline.core.weights import read_foreign_weights
+from pipeline.models.common.added.matching import HARD_ALIGN, STATE_NCE, TOWER_NCE
 from pipeline.models.common.added.objectives import CATEGORY, EMBEDDING_OBJECTIVE, HEADS
 from pipeline.models.common.base import Network
 from pipeline.models.common.conversion import Conversion
-from pipeline.models.common.downstream import Downstream
+from pipeline.models.common.downstream import Downstream, DualDownstream
 from pipeline.models.common.pairs import ClipEncoder, DualEncoder, JointEncoder
 from pipeline.objectives.catalogue import OBJECTIVES
 from pipeline.tokenizer import TextTokenizer
@@ -72,7 +73,18 @@ class Architecture:
     """Whether its `encode_pairs` gives a state for each frame."""
 
     @classmethod
+    def downstream(cls) -> type[Downstream]:
+        is_dual = issubclass(cls.network_class, DualEncoder) and not issubclass(cls.network_class, JointEncoder)
+        return cls.downstream_class or (DualDownstream if is_dual else Downstream)
+
+    @classmethod
     def require_inputs_for(cls, objective: str, name: str) -> None:
+        if {
+            STATE_NCE: issubclass(cls.network_class, JointEncoder) or not cls.reads_pixels,
+            TOWER_NCE: not cls.reads_pixels,
+            HARD_ALIGN: cls.downstream().match_parts,
+        }.get(objective):
+            return
         if objective in cls.objectives or (objective == CATEGORY and issubclass(cls.network_class, ClipEncoder)):
             return
         joint = issubclass(cls.network_class, JointEncoder)
@@ -82,7 +94,7 @@ class Architecture:
             return
         raise UserError(
             f"{name} cannot train {objective}, which needs {OBJECTIVES[objective]}; "
-            f"leave it out. Its own objectives are {', '.join(cls.objectives)}"
+            f"leave it out. Its own objectives are {', '.join(cls.objectives) or 'none'}"
         )
 
     @staticmethod

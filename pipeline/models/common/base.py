@@ -14,16 +14,24 @@ from torch import Tensor, nn
 from datamodules.batches.clip_readers import ClipReader
 from pipeline.backbones import Backbone
 from pipeline.config.model import ModelConfig as ModelConfig
+from pipeline.core import chance
 from pipeline.layers.pretrained import TextWeights
 from pipeline.layers.runtime.execution import by_rows, count_flops
 from pipeline.layers.transformer import initialise_like_bert
+from pipeline.models.common.added import matching
 from pipeline.models.common.added.batch import WithAdded
 from pipeline.models.common.added.objectives import EMBEDDING_OBJECTIVE, HEADS, Sizes
+from pipeline.models.common.added.towers import Towers
+from pipeline.models.common.downstream import Downstream
 from pipeline.models.common.pairs import ClipEncoder, DualEncoder, JointEncoder, PairStates
-from pipeline.objectives.matching import mil_nce
+from pipeline.objectives.completion import dot_products
+from pipeline.objectives.matching import mil_nce, ranking_loss
 from pipeline.tokenizer import TextTokenizer
 
-TRAINING_ONLY_KEYS = ("dropout", "attention_dropout", "attention_kernel", "initial_std")
+TRAINING_ONLY_KEYS = (
+    *("dropout", "attention_dropout", "attention_kernel", "initial_std"),
+    *("train_text_tower", "text_tower_precision", "tower_temperature"),
+)
 """Model keys that saved weights do not depend on."""
 
 
@@ -72,6 +80,9 @@ class Network(nn.Module, ABC):
     """
 
     backbone: Backbone | None
+    towers: Towers | None
+    downstream: Downstream
+    """Through which the added objectives that match use it."""
     memory: nn.Module | None
     """State that no gradient trains, such as queues. It is saved with the weights, and no strategy shards or rounds
     it. Set it with `keep_in_memory`, and change it only in `after_step`."""
@@ -88,6 +99,7 @@ class Network(nn.Module, ABC):
         self.config = config
         self.feature_width = feature_width
         self.backbone = None
+        self.towers = None
         self.memory = None
 
     @abstractmethod
@@ -108,6 +120,19 @@ class Network(nn.Module, ABC):
         """`(pools,)` losses from this objective's `Losses.embeddings`, arranged as `(pools, records, ...)`."""
         texts, videos = embeddings
         return mil_nce(videos, texts[:, :, None])
+
+    def pool_losses(self, objective: str, *embeddings: Tensor) -> Tensor:
+        """`contrast`, whether the objective is the architecture's, an added one or a task's."""
+        temperatures = {
+            matching.STATE_NCE: matching.COSINE_TEMPERATURE,
+            matching.TOWER_NCE: self.config.tower_temperature,
+        }
+        if objective in temperatures:
+            losses = ranking_loss(dot_products(*embeddings), temperatures[objective])
+        else:
+            losses = (self.task or self).contrast(objective, *embeddings)
+        chance.claim(objective, losses)
+        return losses
 
     def after_step(self, remembered: dict[str, Tensor], weights: ExactWeights) -> None:
         """Update `memory`. It is called without gradients and alike on every rank, after each step not skipped."""
@@ -159,6 +184,12 @@ class Network(nn.Module, ABC):
             self.draw_weights(self.added)
 
     def forward(self, batch: Any, objectives: Collection[str]) -> Losses:
+        losses = self._all_losses(batch, objectives)
+        for name, loss in losses.by_group.items():
+            chance.claim(name, loss)
+        return losses
+
+    def _all_losses(self, batch: Any, objectives: Collection[str]) -> Losses:
         if self.task is not None:
             return self.task.losses(self, batch, objectives)
         if not isinstance(batch, WithAdded):
@@ -170,6 +201,10 @@ class Network(nn.Module, ABC):
             clean = batch.clean
             sides = self.embed_text(clean.ids, clean.text), self.embed_video(batch.video, clean.frames)
             losses.embeddings[EMBEDDING_OBJECTIVE] = tuple(side.float() for side in sides)
+        if batch.matching:
+            losses.embeddings.update(matching.embeddings_of(self, batch.matching, batch.added))
+            if batch.matching.candidates:
+                losses.by_group[matching.HARD_ALIGN] = matching.hard_align_loss(self, batch.matching)
         if not batch.views:
             return losses
         if isinstance(self, JointEncoder):
@@ -177,17 +212,20 @@ class Network(nn.Module, ABC):
             for name, view in batch.views.items():
                 seen = features if view.frame_order is None else features.index_select(0, view.frame_order)
                 losses.by_group[name] = self.added[name](self.encode_pairs(view.pairs, seen), view, features)
+                chance.claim(name, None)
         else:
             assert isinstance(self, ClipEncoder)
             summary = self.clip_states(batch.video, batch.clean.frames)
             for name, view in batch.views.items():
                 losses.by_group[name] = self.added[name](PairStates(summary[:0], None, summary), view, batch.video)
+                chance.claim(name, None)
         return losses
 
     def total_work(self, batch: Any, objectives: Collection[str]) -> Work:
         """With the encoder's forward passes for added objectives. Their heads are left out.
 
-        A task may use the network in any way, so the FLOPs of fine-tuning are counted as they are done, not here.
+        A task may use the network in any way, as may the objectives that match. Their FLOPs are counted as they are
+        done, not here.
         """
         if self.task is not None:
             return Work(len(batch.inputs.video) + len(batch.inputs.pairs.ids), 0)
@@ -195,6 +233,8 @@ class Network(nn.Module, ABC):
             return self.work(batch, objectives)
         own = self._own(batch, objectives)
         work = self.work(batch.own, own) if own else Work(0, 0)
+        if batch.matching:
+            return Work(work.tokens + len(batch.clean.ids) + len(batch.video), 0)
         if not isinstance(self, JointEncoder):
             assert isinstance(self, ClipEncoder)
             return Work(work.tokens + len(batch.video), work.flops + self.clip_flops(batch.video))

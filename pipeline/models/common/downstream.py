@@ -42,6 +42,16 @@ class Seen:
         return getattr(self.clip, "video", self.clip)
 
 
+class Sentence(np.ndarray):
+    """Token ids that keep their text, which a text tower splits with its own tokeniser."""
+
+    text = ""
+
+
+def spelled(sentence: np.ndarray) -> str:
+    return getattr(sentence, "text", "")
+
+
 class Texts(NamedTuple):
     ids: Tensor
     mask: AttentionMask
@@ -98,6 +108,8 @@ class Downstream:
     remembers_words: ClassVar[bool] = True
     """Whether a caption decoder attends to the words beside a clip, as well as to its frames."""
     reads_subtitles: ClassVar[bool] = True
+    corrects_towers: ClassVar[bool] = True
+    """Whether its states for a text and for a clip add to the embeddings of a pair of towers."""
 
     @property
     def tokenizer(self) -> TextTokenizer:
@@ -119,7 +131,12 @@ class Downstream:
             words.append([token for piece in pieces for token in (tokenizer.mask_id, *piece)][1:])
         while 1 + sum(len(part) + 1 for part in words) > most and any(words):
             max(words, key=len).pop()
-        return np.array([tokenizer.cls_id, *(t for part in words for t in (*part, tokenizer.sep_id))], dtype=np.int64)
+        ids = np.array([tokenizer.cls_id, *(t for part in words for t in (*part, tokenizer.sep_id))], dtype=np.int64)
+        if not getattr(self.model, "text_tower", None):
+            return ids
+        sentence = ids.view(Sentence)
+        sentence.text = " ".join(parts)
+        return sentence
 
     def clips(self, seen: Sequence[Seen]) -> Inputs:
         """Clips with no text but their speech."""
@@ -248,7 +265,7 @@ class DualDownstream(Downstream):
         return embedded.shape[1] * (3 if use == "pairs" else 1)
 
     def parts(self, network: Any, use: Use) -> list[nn.Module]:
-        return [part for name, part in network.named_children() if name not in ("backbone", "added", "head")]
+        return [part for name, part in network.named_children() if name not in ("backbone", "added", "head", "towers")]
 
 
 class CausalDownstream(Downstream):

@@ -25,13 +25,15 @@ ARCHITECTURES = {
     "univl": "UniVLArchitecture",
 }
 """The Architecture that each package under `pipeline.models` offers."""
+SHIPPED = ARCHITECTURES | {"dual_encoder": "DualEncoderArchitecture"}
+"""With the control that they are compared with."""
 ENTRY_POINTS = "vidlang.architectures"
 """The group under which an installed package offers more."""
 
 
 def find_architecture(name: Any) -> type[Architecture]:
-    if isinstance(name, str) and name in ARCHITECTURES:
-        return getattr(importlib.import_module(f"pipeline.models.{name}.architecture"), ARCHITECTURES[name])
+    if isinstance(name, str) and name in SHIPPED:
+        return getattr(importlib.import_module(f"pipeline.models.{name}.architecture"), SHIPPED[name])
     if name is None:
         raise UserError(f"the recipe names no architecture; give one of {', '.join(ARCHITECTURES)}")
     return _installed(str(name))
@@ -39,8 +41,8 @@ def find_architecture(name: Any) -> type[Architecture]:
 
 def find_sections(name: Any) -> tuple[type, type]:
     """The classes of an architecture's `model` and `data` sections. Those of the ten need no torch."""
-    if isinstance(name, str) and name in ARCHITECTURES:
-        configs, stem = importlib.import_module(f"pipeline.models.{name}.config"), ARCHITECTURES[name]
+    if isinstance(name, str) and name in SHIPPED:
+        configs, stem = importlib.import_module(f"pipeline.models.{name}.config"), SHIPPED[name]
         return getattr(configs, stem.replace("Architecture", "Config")), getattr(
             configs, stem.replace("Architecture", "Data")
         )

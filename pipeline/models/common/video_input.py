@@ -118,7 +118,7 @@ def _video_reader(spec: ModelSpec, shards: ShardSet) -> ClipReader:
     if stream is None and spec.has_backbone and shards.video is not None:
         warn_if_coarse(shards, replace(expected, rate=video.rate))
         frames = expected.size, expected.window, video.random_crop, video.decoder, expected.ends_in_black
-        return FrameReader(_grid(video, video.rate), *frames)
+        return FrameReader(_grid(video, video.rate), *frames, expected.framing)
     if stream is None and video.allow_other_extractor:
         stream = next((name for name in streams if streams[name].width == expected.width), None)
     if stream is None:

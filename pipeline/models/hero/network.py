@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.core import chance
 from pipeline.layers.heads import TiedHead, TransformHead
 from pipeline.layers.kernels.masks import AttentionMask
 from pipeline.layers.kernels.packing import Packing
@@ -92,7 +93,7 @@ class HERO(RanksByMatch):
                     classification_loss(targets.select(logits), targets)
                     for logits, targets in zip(edges, (matching.starts, matching.ends), strict=True)
                 )
-                losses.by_group["span"] = start + end
+                losses.by_group["span"] = chance.added_up(start, end)
             if "hinge" in objectives:
                 losses.embeddings["hinge"] = queries, _take(states, matching.frame_rows), matching.has_queries.float()
         return losses
@@ -112,7 +113,7 @@ class HERO(RanksByMatch):
             hard = HardNegatives(config.hard_negatives, config.hard_negative_weight, config.easy_negative_weight)
         scores = best_frame_cosine(queries.flatten(1, 2), frames).unflatten(1, queries.shape[1:3])
         other_videos, other_queries = ranking_hinges(scores, has_queries > 0, config.margin, hard)
-        return other_videos + other_queries
+        return chance.added_up(other_videos, other_queries)
 
     def encode_pairs(self, pairs: Pairs, features: Tensor) -> PairStates:
         """Each pair is a clip with one subtitle. Its summary is the mean of its timeline."""

@@ -20,6 +20,8 @@ class UniVLConfig(ModelConfig):
     """The cross encoder's position for the first frame: in the authors' code, the padded length of the text."""
     temperature: float | None = None
     """None scores pairs by the dot product, as in the paper. A number scores them by the cosine over it."""
+    cross_from_text: bool = False
+    """Whether the cross encoder starts from the text encoder's last layers, and not at random as in the paper."""
 
     fine_tuning_keys = ("cross_video_offset", "temperature")
 

@@ -134,6 +134,10 @@ class UniVL(Network):
 
     def load_text_weights(self, weights: TextWeights) -> None:
         weights.initialise(self.text_encoder, self.word_head)
+        if self.config.cross_from_text:
+            stacks = self.cross_encoder.encoder.layers, self.text_encoder.encoder.layers
+            for layer, source in zip(*(list(stack)[::-1] for stack in stacks), strict=False):
+                layer.load_state_dict(source.state_dict())
 
     def work(self, batch: UniVLBatch, objectives: Collection[str]) -> Work:
         cross, tokens = batch.cross, batch.text.queries.tokens + batch.frames.queries.tokens

@@ -70,7 +70,7 @@ class ModalityEncoder(nn.Module):
             if t5
             else TokenEmbedding(config, modality, input_width, None if relative else positions)
         )
-        bias = RelativeBias(sizes.heads, config.relative_buckets, config.relative_distance) if relative else None
+        bias = RelativeBias(sizes.kept_heads, config.relative_buckets, config.relative_distance) if relative else None
         layers = getattr(config, f"{modality}_layers")
         self.transformer = None if config.agnostic else PreNormEncoder(sizes, layers, bias, config.inner_dropout, t5)
         self.adapter = _adapter(sizes.width, config.agnostic)

@@ -24,6 +24,7 @@ from pipeline.models.victor.config import VICTORConfig
 from pipeline.objectives.completion import classification_loss, intra_video_nce, word_loss
 from pipeline.objectives.corruption import SEGMENT_ORDERS
 from pipeline.objectives.queues import Queue, queue_nce
+from pipeline.objectives.targets import group_means
 
 _QUEUED = frozenset({"dual_vsa", "inter_mfm"})
 
@@ -127,7 +128,7 @@ class VICTOR(Network):
             texts, videos = self._pooled(self.encoder, batch.clean, features, words, frames)
             both = queue_nce(videos, text_keys, numbers, memory.texts, temperature)
             both = both + queue_nce(texts, video_keys, numbers, memory.videos, temperature)
-            losses["dual_vsa"] = both.view(batch.groups, -1).mean(1)
+            losses["dual_vsa"] = group_means(both, batch.groups)
         if "inter_mfm" in objectives:
             queries, owners = _unit(masked.select(frames)), numbers.index_select(0, masked.select(clips.sequence))
             each = queue_nce(queries, masked.select(frame_keys), owners, memory.frames, temperature)

@@ -18,10 +18,10 @@ from datamodules.shards.stored import StoredRecord
 from datamodules.workers.loading import to_device
 from pipeline.config.task import FineTuning, TaskConfig
 from pipeline.models.common.base import Losses, Network
-from pipeline.models.common.downstream import Downstream, DualDownstream, Inputs, Seen
-from pipeline.models.common.pairs import DualEncoder, JointEncoder
+from pipeline.models.common.downstream import Downstream, Inputs, Seen
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.saved_model import ModelSpec
+from pipeline.objectives.targets import group_means as group_means
 from pipeline.tasks.common.examples import Case, Example, in_batches
 from pipeline.tasks.common.sweep import Sweep
 from pipeline.tasks.common.viewing import Viewer
@@ -79,10 +79,7 @@ class Task(ABC):
                 raise UserError("task.modality audio is for classification with a model that hears, such as vatt")
             downstream = module.sound_downstream_class
         else:
-            is_dual = issubclass(module.network_class, DualEncoder) and not issubclass(
-                module.network_class, JointEncoder
-            )
-            downstream = module.downstream_class or (DualDownstream if is_dual else Downstream)
+            downstream = module.downstream()
         if config.subtitles and not downstream.reads_subtitles:
             raise UserError(f"{architecture} never reads text beside a video; use --task.subtitles false")
         return downstream
@@ -132,6 +129,10 @@ class Task(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Called before any record is read. Raises UserError if the model cannot be scored like this."""
+
+    def prepare_training(self) -> None:
+        """Called before the loader's workers start."""
+        self.prepare()
 
     def merit(self, scores: dict[str, float]) -> float:
         return sum(value for name, value in scores.items() if name.endswith(self.headline))
@@ -205,7 +206,3 @@ class TaskCollator:
     def previewed(self, case: Case) -> dict[str, Any]:
         seen, example = case.seen[0], case.example
         return {"video": seen.video, "speech": list(seen.speech), "given": example.given, "target": example.target}
-
-
-def group_means(losses: Tensor, groups: int) -> Tensor:
-    return losses.view(groups, -1).mean(1)

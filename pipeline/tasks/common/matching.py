@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from datamodules.core.errors import UserError
 from datamodules.workers.loading import to_device
+from pipeline.models.common.added.matching import COSINE_TEMPERATURE as COSINE_TEMPERATURE
+from pipeline.models.common.added.matching import HARD_ALIGN, STATE_NCE, own_clip_states, with_features
 from pipeline.models.common.base import Network
-from pipeline.models.common.downstream import Downstream, Inputs, Members, Seen, Texts
+from pipeline.models.common.downstream import Downstream, Inputs, Members, Seen, Texts, spelled
 from pipeline.models.common.pairs import DualEncoder, PairRanker
 from pipeline.models.common.registry import find_architecture
 from pipeline.models.common.scoring import score_listed, score_matrix
+from pipeline.objectives.matching import ranking_loss as ranking_loss
 from pipeline.tasks.common.examples import in_batches
 from pipeline.tasks.common.heads import Classifier, Projection
 
@@ -25,7 +28,8 @@ if TYPE_CHECKING:
     from pipeline.models.common.saved_model import ModelSpec
 
 EMBEDDINGS, PAIRS, RERANK = "embeddings", "pairs", "rerank"
-COSINE_TEMPERATURE = 0.07
+DISTIL = "distil"
+_PAIR_WEIGHT = 0.5
 _TEXTS_AT_ONCE = 512
 
 
@@ -40,7 +44,8 @@ class Matcher:
     def trained(self) -> list[str]:
         """The ways of matching that fine-tuning trained."""
         tuning = self.spec.task
-        return tuning.objectives if tuning and tuning.config.name in ("retrieval", self.task) else []
+        objectives = tuning.objectives if tuning and tuning.config.name in ("retrieval", self.task) else []
+        return list(dict.fromkeys(EMBEDDINGS if name == DISTIL else name for name in objectives))
 
     @property
     def own_embeddings(self) -> bool:
@@ -52,11 +57,21 @@ class Matcher:
 
     @property
     def temperature(self) -> float:
+        if self.spec.tower:
+            return self.spec.model.tower_temperature
         return self.downstream.embedding_temperature if self.own_embeddings else COSINE_TEMPERATURE
+
+    def rerank_weights(self, pair_weight: float | None) -> tuple[float, float]:
+        """Of the embeddings' product and of the pair's score. `hard_align` teaches a score to refine a ranking."""
+        if pair_weight is None and HARD_ALIGN not in self.spec.added:
+            return 0.0, 1.0
+        weight = _PAIR_WEIGHT if pair_weight is None else pair_weight
+        return 1 / self.temperature, weight / self.downstream.match_temperature
 
     def method(self, asked: str) -> str:
         """`auto` takes what fine-tuning trained, and embeddings where there is a choice."""
-        can = {EMBEDDINGS: self.own_embeddings, PAIRS: self.own_pairs or issubclass(self._network_class, PairRanker)}
+        embeds = self.own_embeddings or self.spec.tower or STATE_NCE in self.spec.added
+        can = {EMBEDDINGS: embeds, PAIRS: self.own_pairs or issubclass(self._network_class, PairRanker)}
         ways = [*self.trained, *(way for way, able in can.items() if able)]
         if asked == "auto" and ways:
             return ways[0]
@@ -77,7 +92,7 @@ class Matcher:
 
     def new_head(self, network: Network) -> dict[str, nn.Module]:
         downstream, head = self.downstream, dict[str, nn.Module]()
-        if EMBEDDINGS in self.trained and not self.own_embeddings:
+        if EMBEDDINGS in self.trained and not (self.own_embeddings or self.spec.tower):
             head["text"] = Projection(downstream.width(network, "text"), self.spec.model.width)
             head["video"] = Projection(downstream.width(network, "frames"), self.spec.model.width)
         if PAIRS in self.trained and not self.own_pairs:
@@ -86,15 +101,23 @@ class Matcher:
             )
         return head
 
-    def embed_texts(self, network: Any, texts: Texts) -> Tensor:
+    def embed_texts(self, network: Any, texts: Texts, spelled: Sequence[str] = ()) -> Tensor:
+        """A text tower needs the texts `spelled`, as they were written."""
+        if towers := network.towers:
+            own = self.downstream.text_states(network, texts) if towers.reads_own_states else None
+            return towers.embed_texts(spelled, own, texts.ids.device)
         if self.own_embeddings:
             return self._scaled(network.embed_text(*texts))
-        return network.head["text"](self.downstream.text_states(network, texts))
+        return self._projected(network, "text", self.downstream.text_states(network, texts))
 
     def embed_clips(self, network: Any, inputs: Inputs) -> Tensor:
+        if towers := network.towers:
+            inputs = with_features(network, inputs)
+            own = own_clip_states(network, self.downstream, inputs) if towers.reads_own_states else None
+            return towers.embed_clips(inputs.video.float(), inputs.frames.queries, own)
         if self.own_embeddings:
             return self._scaled(network.embed_video(inputs.video, inputs.frames))
-        return network.head["video"](inputs.frames.queries.mean(self.downstream.frame_states(network, inputs)))
+        return self._projected(network, "video", own_clip_states(network, self.downstream, inputs))
 
     def score(self, network: Any, inputs: Inputs) -> Tensor:
         if self.own_pairs:
@@ -102,8 +125,10 @@ class Matcher:
         return network.head["pair"](self.downstream.pair_views(network, inputs)).squeeze(1)
 
     def text_embeddings(self, network: Network, texts: Sequence[np.ndarray]) -> Tensor:
-        batches = (to_device(Texts.of(some), network.device) for some in in_batches(texts, _TEXTS_AT_ONCE))
-        return torch.cat([self.embed_texts(network, batch).cpu() for batch in batches])
+        def embed(some: Sequence[np.ndarray]) -> Tensor:
+            return self.embed_texts(network, to_device(Texts.of(some), network.device), [*map(spelled, some)]).cpu()
+
+        return torch.cat([embed(some) for some in in_batches(texts, _TEXTS_AT_ONCE)])
 
     def clip_embeddings(self, network: Network, seen: Sequence[Seen]) -> Tensor:
         return self.embed_clips(network, to_device(self.downstream.clips(seen), network.device)).cpu()
@@ -145,17 +170,10 @@ class Matcher:
     def _network_class(self) -> type[Network]:
         return find_architecture(self.spec.architecture).network_class
 
+    def _projected(self, network: Any, side: str, states: Tensor) -> Tensor:
+        return network.head[side](states) if EMBEDDINGS in self.trained else F.normalize(states.float(), dim=-1)
+
     def _scaled(self, embeddings: Tensor) -> Tensor:
         """A hinge trains cosines."""
         by_hinge = self.spec.task and EMBEDDINGS in self.trained and self.spec.task.config.margin is not None
         return F.normalize(embeddings.float(), dim=-1) if by_hinge else embeddings.float()
-
-
-def ranking_loss(scores: Tensor, temperature: float, margin: float | None) -> Tensor:
-    """`(pools,)` from `(pools, n, n)` scores whose diagonal is matched: both ways, by a softmax or by a hinge."""
-    matched = scores.diagonal(dim1=1, dim2=2)
-    if margin is None:
-        logits = scores / temperature
-        return ((logits.logsumexp(1) + logits.logsumexp(2)) / 2 - matched / temperature).mean(1)
-    hinges = (margin + scores - matched[:, :, None]).relu() + (margin + scores - matched[:, None, :]).relu()
-    return hinges.mean((1, 2))

@@ -1,5 +1,6 @@
 """Classifying a clip, a picture or a sound: by a head, one for each kind of label, or zero-shot by prompts."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -16,6 +17,7 @@ from datamodules.core.errors import UserError
 from datamodules.core.lazy import lazy
 from datamodules.core.record import Item, Record
 from pipeline.config.task import TaskConfig
+from pipeline.core import chance
 from pipeline.models.common.base import Losses, Network
 from pipeline.models.common.downstream import Inputs
 from pipeline.tasks.common.base import Outcome, Task, TaskBatch, group_means
@@ -93,7 +95,7 @@ class Classification(Task):
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
         results = sweep.map(lambda cases: self._beliefs(network, cases, sweep.batch_size))
         cases, beliefs = [case for case, _ in results], torch.from_numpy(np.stack([belief for _, belief in results]))
-        scores, chance, predictions, unknown = dict[str, float](), dict[str, float](), [], 0
+        scores, by_chance, predictions, unknown = dict[str, float](), dict[str, float](), [], 0
         for (kind, names), believed in zip(self.classes.items(), self._by_kind(beliefs), strict=True):
             numbers = [number for number, case in enumerate(cases) if kind in case.example.target]
             if kind not in self.config.kinds or not numbers:
@@ -105,14 +107,14 @@ class Classification(Task):
                     f"no {kind} label of {sweep.shards.location} is among the model's, such as {names[0]!r}"
                 )
             scores |= self._scores(believed, right, prefix)
-            chance |= self._scores(right.sum(0).double().expand_as(right), right, prefix)
+            by_chance |= self._scores(right.sum(0).double().expand_as(right), right, prefix)
             unknown += int((~right.any(1)).sum())
             guesses = zip(some, believed.argmax(1).tolist(), strict=True)
             predictions += [case.row(names[guess], case.example.target[kind], kind=kind) for case, guess in guesses]
         protocol: dict[str, Any] = {"classes": sum(map(len, self.classes.values())), "unknown_to_the_head": unknown}
         if not self.trained:
             protocol |= {"prompt": self.config.prompt, "method": self._zero_shot_method()}
-        return Outcome(scores, chance, "the commonest classes of these clips", len(cases), predictions, protocol)
+        return Outcome(scores, by_chance, "the commonest classes of these clips", len(cases), predictions, protocol)
 
     def _beliefs(self, network: Network, cases: list[Case], at_once: int) -> list[np.ndarray]:
         """Each class's probability, averaged over a case's views."""
@@ -149,6 +151,11 @@ class Classification(Task):
         return torch.from_numpy(right)
 
     def _loss(self, logits: Tensor, right: Tensor) -> Tensor:
+        def guesses() -> chance.Guesses:
+            found, evens = chance.Guesses.of_shares(logits, right), right.amax(1) * logits.shape[1] * math.log(2)
+            return found._replace(chance_loss=evens) if self.config.multi_label else found
+
+        chance.note(guesses)
         if self.config.multi_label:
             return F.binary_cross_entropy_with_logits(logits, right, reduction="none").sum(1)
         shares = right / right.sum(1, keepdim=True).clamp(min=1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from datamodules.batches.clip_readers import row_count
 from datamodules.core.record import Item, Label, Record
 from datamodules.workers.loading import to_device
+from pipeline.core.chance import Guesses, note
 from pipeline.models.common.base import Losses, Network
 from pipeline.models.common.downstream import Inputs, Texts
 from pipeline.objectives.completion import dot_products
@@ -75,9 +76,9 @@ class Localisation(Task):
     def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
         texts, targets = batch.targets
         logits = dot_products(self._frames(network, batch.inputs), self._steps(network, texts)) / COSINE_TEMPERATURE
-        each = F.binary_cross_entropy_with_logits(
-            targets.select(logits.flatten()), targets.labels.float(), reduction="none"
-        )
+        chosen = targets.select(logits.flatten())
+        each = F.binary_cross_entropy_with_logits(chosen, targets.labels.float(), reduction="none")
+        note(lambda: Guesses.among(F.pad(chosen[:, None], (1, 0)), targets.labels.long()))
         return Losses({"steps": targets.group_means(each)}, {})
 
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:

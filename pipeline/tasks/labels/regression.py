@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from datamodules.batches.clips import span_of
 from datamodules.core.record import Item, Record
+from pipeline.core.chance import Guesses, note
 from pipeline.models.common.base import Losses, Network
 from pipeline.models.common.downstream import Inputs
 from pipeline.tasks.common.base import Outcome, Task, TaskBatch, group_means
@@ -52,6 +53,9 @@ class Regression(Task):
 
     def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
         errors = self._values(network, batch.inputs) - batch.targets
+        # Chance gives every example of a group the mean.
+        by_group = batch.targets.view(batch.groups, -1)
+        note(lambda: Guesses((by_group - by_group.mean(1, keepdim=True)).square().flatten()))
         return Losses({"values": group_means(errors.square(), batch.groups)}, {})
 
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:

@@ -134,7 +134,9 @@ class CausalWriter:
         inputs, joint = to_device((inputs, Joint.of(*downstream.prefix_lengths(inputs))), network.device)
         prefix, states, caches = joint.mask.queries, downstream.embed_prefix(network, inputs)[joint.rows], []
         for layer in layers:
-            held = prefix.pad(layer.attention.key_value(states)).unflatten(2, (2, network.config.heads, -1)).unbind(2)
+            held = (
+                prefix.pad(layer.attention.key_value(states)).unflatten(2, (2, network.config.kept_heads, -1)).unbind(2)
+            )
             caches.append(KeyValueCache(*(part.repeat_interleave(beams, 0) for part in (*held, prefix.real))))
             states = layer.feedforward(layer.attention(states, states, joint.mask))
         lengths, alone = (

@@ -13,6 +13,7 @@ from datamodules.core.errors import UserError
 from datamodules.core.record import Item, Record
 from datamodules.workers.loading import to_device
 from pipeline.config.task import TaskConfig
+from pipeline.core.chance import Guesses, added_up, note
 from pipeline.layers.joining import all_pairs
 from pipeline.layers.kernels.packing import pack
 from pipeline.models.common.base import Losses, Network
@@ -79,7 +80,8 @@ class Moments(Task):
         if "span" in objectives:
             logits = network.span_head(queries[:, None], frames, batch.inputs.frames.queries)
             each = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), reduction="none")
-            losses.by_group["span"] = 2 * group_means(each, batch.groups)
+            note(lambda: Guesses.among(logits.flatten(0, 1), batch.targets.flatten()))
+            losses.by_group["span"] = added_up(mean := group_means(each, batch.groups), mean)
         if PAIRS in objectives:
             size = len(queries) // batch.groups
             scores = self.downstream.match_states(batch.inputs, queries, frames).view(-1, size, size)

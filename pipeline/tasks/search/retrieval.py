@@ -9,22 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.batches.clips import distinct_clips
+from datamodules.core.lazy import lazy
 from datamodules.core.record import Item, Record
 from pipeline.layers.joining import all_pairs
 from pipeline.models.common.base import Losses, Network
-from pipeline.models.common.downstream import Texts, Use
+from pipeline.models.common.downstream import Texts, Use, spelled
 from pipeline.objectives.completion import dot_products
+from pipeline.objectives.matching import distillation_loss
 from pipeline.tasks.common.base import Outcome, Task, TaskBatch
 from pipeline.tasks.common.examples import Case, Example
-from pipeline.tasks.common.matching import EMBEDDINGS, PAIRS, RERANK, Matcher, ranking_loss
+from pipeline.tasks.common.matching import DISTIL, EMBEDDINGS, PAIRS, RERANK, Matcher, ranking_loss
 from pipeline.tasks.common.ranking import Ranked, Rows, Standing, leaders
 from pipeline.tasks.common.sweep import Sweep
 from pipeline.tasks.common.viewing import Viewer
+from pipeline.tasks.search.teacher import Teacher
 
 
 class Retrieval(Task):
-    objectives: ClassVar[tuple[str, ...]] = (EMBEDDINGS, PAIRS)
-    contrastive = (EMBEDDINGS,)
+    objectives: ClassVar[tuple[str, ...]] = (EMBEDDINGS, PAIRS, DISTIL)
+    contrastive = (EMBEDDINGS, DISTIL)
     needs = "captions"
     headline = ("R@1", "R@5", "R@10")
     keys: ClassVar[tuple[str, ...]] = ("top_k",)
@@ -53,6 +56,15 @@ class Retrieval(Task):
     def prepare(self) -> None:
         self.matcher.method(self.config.method)
 
+    def prepare_training(self) -> None:
+        self.prepare()
+        if DISTIL in self.trained:
+            _ = self._teacher
+
+    @lazy
+    def _teacher(self) -> Teacher:
+        return Teacher.of(self.config.teacher, self.spec)
+
     def merit(self, scores: dict[str, float]) -> float:
         return sum(scores[name] for name in self.headline)
 
@@ -61,31 +73,36 @@ class Retrieval(Task):
 
     def parts(self, network: Network, objectives: Collection[str]) -> list[nn.Module]:
         uses: list[Use] = ["match"] if PAIRS in objectives else []
-        if EMBEDDINGS in objectives:
-            uses += ["text", "frames"]
-        return [part for use in uses for part in self.downstream.parts(network, use)]
+        embeds = EMBEDDINGS in objectives or DISTIL in objectives
+        uses += ["text", "frames"] if embeds else []
+        parts = [part for use in uses for part in self.downstream.parts(network, use)]
+        return [*parts, network.towers] if embeds and network.towers else parts
 
     def collate(self, cases: Sequence[Case], groups: int) -> TaskBatch:
-        texts, seen = [self.downstream.sentence(case.example.target[0]) for case in cases], [c.seen[0] for c in cases]
-        members = all_pairs(groups, len(cases) // groups)
+        written, seen = tuple(case.example.target[0] for case in cases), [case.seen[0] for case in cases]
+        texts, members = [self.downstream.sentence(text) for text in written], all_pairs(groups, len(cases) // groups)
         pairs = self.downstream.matches(texts, seen, members) if PAIRS in self.trained else None
-        inputs = pairs if pairs and EMBEDDINGS not in self.trained else self.downstream.clips(seen)
-        return TaskBatch(inputs, (Texts.of(texts), pairs), groups)
+        inputs = pairs if pairs and list(self.trained) == [PAIRS] else self.downstream.clips(seen)
+        taught = self._teacher.collate(written, seen) if DISTIL in self.trained else None
+        return TaskBatch(inputs, (Texts.of(texts), pairs, written if self.spec.tower else (), taught), groups)
 
     def losses(self, network: Network, batch: TaskBatch, objectives: Collection[str]) -> Losses:
-        losses, (texts, pairs), matcher = Losses({}, {}), batch.targets, self.matcher
-        if EMBEDDINGS in objectives:
-            losses.embeddings[EMBEDDINGS] = (
-                matcher.embed_texts(network, texts),
-                matcher.embed_clips(network, batch.inputs),
-            )
+        losses, (texts, pairs, written, taught), matcher = Losses({}, {}), batch.targets, self.matcher
+        if EMBEDDINGS in objectives or DISTIL in objectives:
+            sides = matcher.embed_texts(network, texts, written), matcher.embed_clips(network, batch.inputs)
+            if EMBEDDINGS in objectives:
+                losses.embeddings[EMBEDDINGS] = sides
+            if DISTIL in objectives:
+                losses.embeddings[DISTIL] = *sides, *self._teacher.embed(*taught)
         if PAIRS in objectives:
             size = texts.mask.queries.sequences // batch.groups
             scores = matcher.score(network, pairs).view(-1, size, size)
             losses.by_group[PAIRS] = ranking_loss(scores, self.downstream.match_temperature, self.config.margin)
         return losses
 
-    def contrast(self, objective: str, queries: Tensor, clips: Tensor) -> Tensor:
+    def contrast(self, objective: str, queries: Tensor, clips: Tensor, *taught: Tensor) -> Tensor:
+        if objective == DISTIL:
+            return distillation_loss(dot_products(queries, clips) / self.matcher.temperature, dot_products(*taught))
         return ranking_loss(dot_products(queries, clips), self.matcher.temperature, self.config.margin)
 
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
@@ -104,7 +121,9 @@ class Retrieval(Task):
             for query, clip, first, rank in rows
         ]
         scores = ranked.of_clips.recalls() | ranked.of_queries.recalls(self.reverse)
-        return Outcome(scores, chance, "a random order", len(clip_of), predictions, {"method": method})
+        weights = self.matcher.rerank_weights(self.config.pair_weight)
+        weighted = {"rerank_weights": list(weights)} if method == RERANK and weights[0] else {}
+        return Outcome(scores, chance, "a random order", len(clip_of), predictions, {"method": method} | weighted)
 
     def embeddings(self, network: Network, sweep: Sweep) -> tuple[list[Case], Rows, Rows]:
         """The readable cases, their queries' embeddings and their own."""
@@ -116,10 +135,10 @@ class Retrieval(Task):
 
     def _sentences(self, cases: Sequence[Case]) -> tuple[list[np.ndarray], list[int]]:
         """The distinct ones, and which each query is. Equal queries must tie, which two computations might not."""
-        numbers: dict[bytes, int] = {}
         sentences = (self.downstream.sentence(text) for case in cases for text in case.example.target)
-        text_of = [numbers.setdefault(ids.tobytes(), len(numbers)) for ids in sentences]
-        return [np.frombuffer(ids, np.int64) for ids in numbers], text_of
+        distinct: dict[tuple[bytes, str], tuple[int, np.ndarray]] = {}
+        text_of = [distinct.setdefault((ids.tobytes(), spelled(ids)), (len(distinct), ids))[0] for ids in sentences]
+        return [ids for _, ids in distinct.values()], text_of
 
     def _by_embeddings(self, network: Network, sweep: Sweep, method: str) -> tuple[list[Case], Ranked]:
         cases, queries, clips = self.embeddings(network, sweep)
@@ -161,10 +180,16 @@ class Retrieval(Task):
 
         by_clip = {number[case.place]: some for case, some in sweep.map(score) if case.place in number}
 
+        of_embeddings, of_pair = self.matcher.rerank_weights(self.config.pair_weight)
+
+        def refined(query: int, clip: int) -> float:
+            first = of_embeddings and of_embeddings * float(queries[query] @ clips[clip])
+            return first + of_pair * by_clip[clip][text_of[query]]
+
         def rescored(before: Standing, query: Tensor, clip: Tensor) -> tuple[Standing, Tensor]:
             query, clip = torch.broadcast_tensors(query, clip)
             pairs = zip(query.flatten().tolist(), clip.flatten().tolist(), strict=True)
-            found = [by_clip[c][text_of[q]] if q >= 0 and c in by_clip else -torch.inf for q, c in pairs]
+            found = [refined(q, c) if q >= 0 and c in by_clip else -torch.inf for q, c in pairs]
             scores = torch.tensor(found).view(query.shape)
             right = (clip_of[query] == clip) & (query >= 0)
             after = zip(Standing.of(scores, right), before, strict=True)

@@ -18,7 +18,7 @@ from torch import Tensor
 from datamodules.core.errors import UserError
 from datamodules.io import storage
 from pipeline.checkpoint.checkpoint import Checkpoint
-from pipeline.checkpoint.format import WEIGHTS
+from pipeline.checkpoint.format import AVERAGED, WEIGHTS
 from pipeline.checkpoint.retention import Keeper
 from pipeline.checkpoint.store import CheckpointStore, Claim
 from pipeline.checkpoint.writer import CheckpointWriter
@@ -72,7 +72,9 @@ class ElasticCheckpoint(StepCallback, callbacks.Checkpoint):
         self._scores: tuple[int, dict[str, float]] = 0, {}
         resumed = self._store.resumed
         if resumed and module.state.step < module.settings.steps.stop and resumed.is_within_stage(module.state):
-            module.resume_optimizer(resumed.take_moments(), resumed.fields["loss_scaler"])
+            averages = resumed.tensors(AVERAGED) if module.settings.optimizer.average_decay else {}
+            kept = resumed.take_moments() | {f"{AVERAGED}/{name}": tensor for name, tensor in averages.items()}
+            module.resume_optimizer(kept, resumed.fields["loss_scaler"])
 
     def open(self, module: VideoTextModule) -> OpenStore:
         cluster, source, config = module.cluster, module.source, self._config

@@ -11,9 +11,9 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor
 
-from pipeline.checkpoint.format import WEIGHTS
+from pipeline.checkpoint.format import AVERAGED, WEIGHTS
 from pipeline.core import devices
-from pipeline.core.weights import MOMENTS, named_tensors
+from pipeline.core.weights import named_tensors
 from pipeline.distributed.cluster import Cluster
 from pipeline.distributed.gradients import FlatGradients, Reducer
 from pipeline.distributed.signals import reclaim_sigterm
@@ -128,6 +128,14 @@ class Parallelism:
         """Every rank must call it."""
         return {name: tensor.cpu() for name, tensor in self.exact_weights(network, named_tensors(network))}
 
+    def averaged_weights(self, network: Network, adam: Adam) -> dict[str, Tensor]:
+        """Whole, of the parameters that train. Every rank must call it."""
+        trained = {name: tensor for name, tensor in named_tensors(network).items() if tensor.requires_grad}
+        return {name: self._average_of(name, tensor, adam).cpu() for name, tensor in trained.items()}
+
+    def _average_of(self, name: str, tensor: Tensor, adam: Adam) -> Tensor:
+        return _whole(adam.moments_of(tensor)[AVERAGED])
+
     def exact_weights(self, network: Network, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole fp32 tensors on the device, one at a time. Every rank must ask for the same ones."""
         tensors = named_tensors(network)
@@ -161,7 +169,7 @@ def _checkpoint_tensors(network: Network, adam: Adam) -> Iterator[tuple[str, Ten
     for name, tensor in named_tensors(network).items():
         yield f"{WEIGHTS}/{name}", tensor
         if tensor.requires_grad:
-            yield from ((f"{moment}/{name}", adam.moments_of(tensor)[moment]) for moment in MOMENTS)
+            yield from ((f"{moment}/{name}", adam.moments_of(tensor)[moment]) for moment in adam.kinds)
 
 
 def _precision_plugin(precision: devices.Precision, device: torch.device) -> Precision:

@@ -17,10 +17,12 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor
 
 from datamodules.core.errors import UserError
-from pipeline.checkpoint.format import WEIGHTS
+from pipeline.backbones.towers.text import TextTower
+from pipeline.backbones.towers.visual import VisualTower
+from pipeline.checkpoint.format import AVERAGED, WEIGHTS
 from pipeline.config.sections import OptimizerConfig, TrainerConfig
 from pipeline.core import devices
-from pipeline.core.weights import MEMORY, MOMENTS, named_tensors
+from pipeline.core.weights import MEMORY, named_tensors
 from pipeline.distributed.cluster import Cluster
 from pipeline.layers.runtime.stacks import Layer
 from pipeline.models.common.base import Network
@@ -111,10 +113,12 @@ class Zero(Parallelism, DeepSpeedStrategy):
         # frozen. So the exact values are kept here: to set the masters, and to save the frozen tensors unchanged.
         tensors = named_tensors(network)
         self._exact = {name: tensor.detach().clone() for name, tensor in tensors.items() if not name.startswith(MEMORY)}
-        self._compiled = [layer for layer in network.modules() if isinstance(layer, Layer) and "forward" in vars(layer)]
+        compiled = [layer for layer in network.modules() if isinstance(layer, Layer) and "forward" in vars(layer)]
+        self._leaves = [*compiled, *(part for part in network.modules() if isinstance(part, TextTower | VisualTower))]
 
     def setup(self, trainer: Any) -> None:
-        """Under ZeRO 3 a compiled layer is gathered whole, as hooks on its parts would cut its graph to pieces.
+        """Under ZeRO 3 a compiled layer is gathered whole, as hooks on its parts would cut its graph to pieces. So is
+        a public tower, whose code may read a part's weights without calling it.
 
         It becomes a leaf only once the engine is made. Otherwise its gradients would be reduced after each call of it,
         before they are complete, instead of by a hook on each parameter.
@@ -122,13 +126,13 @@ class Zero(Parallelism, DeepSpeedStrategy):
         super().setup(trainer)
         if not self.zero_stage_3:
             return
-        parts = [part for layer in self._compiled for child in layer.children() for part in child.modules()]
+        parts = [part for layer in self._leaves for child in layer.children() for part in child.modules()]
         on_parts = {number for part in parts for number in (*part._forward_pre_hooks, *part._forward_hooks)}
         offload = self._engine.optimizer.parameter_offload
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             if handle.id in on_parts:
                 handle.remove()
-        for layer in self._compiled:
+        for layer in self._leaves:
             self._deepspeed.utils.set_z3_leaf_module(layer, True)
 
     def clip(self, adam: Adam) -> None:
@@ -142,7 +146,7 @@ class Zero(Parallelism, DeepSpeedStrategy):
         keys = [
             (kind, name, tensor)
             for name, tensor in named_tensors(network).items()
-            for kind in (WEIGHTS, *(MOMENTS if tensor.requires_grad else ()))
+            for kind in (WEIGHTS, *(adam.kinds if tensor.requires_grad else ()))
         ]
         part = {}
         for number, (kind, name, tensor) in enumerate(keys):
@@ -154,6 +158,9 @@ class Zero(Parallelism, DeepSpeedStrategy):
     def exact_weights(self, network: Network, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         tensors = named_tensors(network)
         return ((name, self._gather(WEIGHTS, name, tensors[name]).to(self.cluster.device)) for name in names)
+
+    def _average_of(self, name: str, tensor: Tensor, adam: Adam) -> Tensor:
+        return self._gather(AVERAGED, name, tensor)
 
     def _gather(self, kind: str, name: str, tensor: Tensor) -> Tensor:
         utils = self._deepspeed.utils
@@ -191,7 +198,7 @@ class Zero(Parallelism, DeepSpeedStrategy):
             if tensor.requires_grad:
                 exact = self._exact.pop(name)
                 self._scatter(WEIGHTS, tensor, exact)
-                for moment in MOMENTS:
+                for moment in adam.kinds:
                     if (saved := moments.get(f"{moment}/{name}")) is not None and saved.shape == exact.shape:
                         self._scatter(moment, tensor, saved)
         if scaler and self.precision == "fp16":

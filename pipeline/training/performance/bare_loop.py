@@ -17,9 +17,9 @@ from pipeline.training.performance.fast_path import FastPath
 
 def mean_losses(network: Network, output: Losses, group_size: int | None = None) -> dict[str, Tensor]:
     """Each objective's mean over the groups of a pass. Without `group_size`, the pass is one pool of negatives."""
-    owner, losses = network.task or network, dict(output.by_group)
+    losses = dict(output.by_group)
     for name, sides in output.embeddings.items():
-        losses[name] = owner.contrast(name, *(side.unflatten(0, (-1, group_size or len(side))) for side in sides))
+        losses[name] = network.pool_losses(name, *(side.unflatten(0, (-1, group_size or len(side))) for side in sides))
     return {name: loss.mean() for name, loss in losses.items()}
 
 

@@ -16,6 +16,7 @@ from pipeline.layers.kernels.packing import Packing
 from pipeline.layers.runtime import graphs
 from pipeline.layers.runtime.buckets import buckets_for
 from pipeline.layers.runtime.execution import Execution
+from pipeline.layers.sharing import share_layers
 from pipeline.layers.transformer import Encoder, TransformerConfig
 from tests.replaying import replaying
 
@@ -88,6 +89,14 @@ def test_an_encoder_replays_new_batches_with_new_dropout(recorder, joins, keeps)
     for seed in range(3):
         twins.assert_equal_on(encoder_call(rng, 4, joins, keeps), seed=seed)
     assert (recorder.captures, recorder.replays) == (2, 6)
+
+
+def test_a_layer_that_a_stack_repeats_gets_one_addition_to_each_gradient(monkeypatch):
+    stack, add, targets = Encoder(CONFIG, 3), torch._foreach_add_, []
+    share_layers(stack, across_layers=True, across_modalities=False)
+    monkeypatch.setattr(torch, "_foreach_add_", lambda sums, terms: (targets.append(sums), add(sums, terms)))
+    Twins(stack).assert_equal_on(encoder_call(np.random.default_rng(0)))
+    assert targets and all(len(set(map(id, sums))) == len(sums) for sums in targets)
 
 
 def test_a_decoder_replays_with_its_memory(recorder):

@@ -48,8 +48,8 @@ def test_synthetic_shards_hold_the_streams_that_a_recipe_reads(tmp_path, model, 
     overrides |= {"stages.all.global_batch_size": 2, "stages.all.group_size": 2, "trainer.accelerator": "cpu"}
     shards = write_synthetic_shards(pipeline.load_recipe(f"{model}/small", overrides), tmp_path, records=3)
     assert {extractor.kind for extractor in ShardSet(shards).streams.values()} == {"features", *kinds}
-    (stage,) = pipeline.bench(f"{model}/small", shards, overrides, seconds=0.01).stages
-    assert stage.tokens_per_second > 0
+    stages = pipeline.bench(f"{model}/small", shards, overrides, seconds=0.01).stages
+    assert min(stage.tokens_per_second for stage in stages) > 0
 
 
 def test_bench_refuses_what_it_cannot_measure(features, monkeypatch):

@@ -168,7 +168,7 @@ def test_half_precision_losses_are_finite(model, narrated, tmp_path, precision, 
 
 def test_any_other_objective_is_added_or_refused_with_the_reason(model, narrated):
     accepted = []
-    for objective in OBJECTIVES.keys() - own(model) - {"category"}:  # test_categories.py has that one.
+    for objective in OBJECTIVES.keys() - own(model) - {"category", "tower_nce"}:  # Those have test files of their own.
         try:
             find_architecture(model).require_inputs_for(objective, model)
             accepted.append(objective)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.added import AddedConfig
+from pipeline.core import chance
 from pipeline.layers.decoder import TextDecoder
 from pipeline.layers.heads import PairScorer, TiedHead, TransformHead
 from pipeline.layers.joining import Joint, all_pairs
@@ -193,6 +195,8 @@ class Category(Added):
     def forward(self, states: PairStates, view: View, features: Tensor) -> Tensor:
         logits = self.head(view.targets.select(states.summary)).float()
         by_kind = torch.cat([some.log_softmax(1) for some in logits.split(list(self._counts), 1)], 1)
+        for some, shares in zip(*(side.split(list(self._counts), 1) for side in (logits, view.extra)), strict=True):
+            chance.note(partial(chance.Guesses.of_shares, some, shares))
         return view.targets.group_means(-(by_kind * view.extra).sum(1))
 
 

@@ -1,0 +1,1 @@
+"""Public image, video and text encoders that `transformers` loads."""
