@@ -56,6 +56,8 @@ nav:
       - large-datasets.md
   - How to train:
       - training.md
+      - towers.md
+      - smaller-models.md
       - lightning.md
       - launching.md
       - gpu.md

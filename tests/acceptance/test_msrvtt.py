@@ -10,12 +10,14 @@ import tarfile
 
 import pytest
 
+import pipeline
+from launch.comparing.intervals import Interval
 from tests.every_model import MODELS
 from tests.test_docs import ROOT
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3 * 3600)]
 
-DATA, VALIDATE_ALL, TEST_ALL, RETRIEVAL, OTHER_TASKS = re.findall(
+DATA, MODERN, CAPTIONER, VALIDATE_ALL, TEST_ALL, FEW_LABELS, STUDENT = re.findall(
     r"```sh\n(.*?)```", (ROOT / "docs" / "msrvtt.md").read_text(), re.DOTALL
 )
 
@@ -56,12 +58,20 @@ def compared(run, demo_folder):
     return validated, json.loads(results.read_text()), plain
 
 
+def interval(rows, model, score, task="retrieval"):
+    return Interval.of([row["scores"][score] for row in rows if (row["model"], row["task"]) == (model, task)])
+
+
+def missed(*values, why):
+    return pytest.param(*values, marks=pytest.mark.xfail(raises=AssertionError, reason=f"{why}; see docs/msrvtt.md"))
+
+
 def recall(rows, model):
     return statistics.mean(row["scores"]["R@10"] for row in rows if row["model"] == model)
 
 
 VATT_MISSES = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="its R@10 is 15.6 where 25.6 is needed, as docs/msrvtt.md explains"
+    strict=True, raises=AssertionError, reason="its R@10 is 15.6 where 25.6 is needed, as docs/models/vatt.md explains"
 )
 
 
@@ -84,9 +94,75 @@ def test_the_best_beats_a_plain_dual_encoder(compared):
     assert max(recall(validated, model) for model in MODELS) > to_beat
 
 
-def test_univl_small_learns_retrieval_captions_and_categories(run):
-    retrieval, captions, categories = run(RETRIEVAL + OTHER_TASKS)
-    print(retrieval, captions, categories)
-    assert (retrieval["queries"], retrieval["clips"]) == (454, 454) and retrieval["R@10"] >= 28
-    assert captions["CIDEr"] > captions["chance"]["CIDEr"]
-    assert categories["protocol"]["classes"] == 20 and categories["top1"] > categories["chance"]["top1"]
+UNDER_THE_BAR = {"hero": {"fom", "span"}, "victor": {"fom", "intra_mfm"}, "univl": {"mlm"}, "actbert": {"mam"}}
+"""Those that the page lists as under the bar."""
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_its_objectives_beat_chance_on_the_validation_split(compared, demo_folder, model):
+    folder = demo_folder / "msrvtt"
+    for one in pipeline.score_objectives(
+        folder / f"comparison/{model}/seed-0/pretraining", folder / "streams/validate"
+    ):
+        if one.accuracy is None:
+            assert one.loss <= 0.9 * one.chance, one
+        elif one.objective not in UNDER_THE_BAR.get(model, ()) and one.chance:
+            assert one.accuracy >= min(one.chance_accuracy + 0.05, 5 * one.chance_accuracy), one
+
+
+@pytest.fixture(scope="module")
+def modern(run, demo_folder):
+    run(MODERN)
+    return json.loads((demo_folder / "msrvtt/modern/results.json").read_text())
+
+
+@pytest.mark.parametrize("control", ["zero-shot", missed("dual-encoder", why="its lead is under 1 point")])
+def test_the_modern_recipe_beats_its_control_by_three_points(modern, control):
+    assert interval(modern, "univl", "R@1").mean >= interval(modern, control, "R@1").mean + 3
+
+
+@pytest.fixture(scope="module")
+def captioned(run, modern):
+    return run(CAPTIONER)[0]
+
+
+@pytest.mark.parametrize("bar", [0.35, missed(0.40, why="it reaches 0.38")])
+def test_the_modern_captioner_reaches_its_cider(captioned, bar):
+    assert captioned["CIDEr"] >= bar
+
+
+@pytest.fixture(scope="module")
+def few_labels(run, demo_folder):
+    run(FEW_LABELS)
+    return json.loads((demo_folder / "msrvtt/few-labels/results.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("task", "score"),
+    [
+        ("retrieval", "R@10"),
+        missed("classification", "top1", why="only 0 of the three do"),
+        missed("captioning", "CIDEr", why="only 2 of the three do"),
+    ],
+)
+def test_three_models_beat_the_same_fine_tuning_without_pre_training(few_labels, task, score):
+    for model in ("univl", "vlm", "hero"):
+        ours, control = (interval(few_labels, name, score, task) for name in (model, f"{model}+no-pretraining"))
+        assert ours.verdict(control) == "higher", model
+
+
+@pytest.fixture(scope="module")
+def taught(run):
+    return run(STUDENT)
+
+
+def test_univl_small_retrieves_and_its_student_is_half_as_large_and_twice_as_fast(taught):
+    assert (taught[0]["queries"], taught[0]["clips"]) == (454, 454) and taught[0]["R@10"] >= 28
+    teacher, student = (result["protocol"] for result in taught)
+    assert 2 * student["parameters"] <= teacher["parameters"]
+    assert student["examples_per_second"] >= 2 * teacher["examples_per_second"]
+
+
+@pytest.mark.parametrize("share", [0.9, missed(0.95, why="the first seed keeps 94%")])
+def test_the_student_keeps_most_of_its_teachers_recall(taught, share):
+    assert taught[1]["R@10"] >= share * taught[0]["R@10"]
