@@ -139,11 +139,7 @@ def few_labels(run, demo_folder):
 
 @pytest.mark.parametrize(
     ("task", "score"),
-    [
-        ("retrieval", "R@10"),
-        missed("classification", "top1", why="only 0 of the three do"),
-        missed("captioning", "CIDEr", why="only 2 of the three do"),
-    ],
+    [("retrieval", "R@10"), ("classification", "top1"), missed("captioning", "CIDEr", why="only 2 of the three do")],
 )
 def test_three_models_beat_the_same_fine_tuning_without_pre_training(few_labels, task, score):
     for model in ("univl", "vlm", "hero"):
@@ -163,6 +159,6 @@ def test_univl_small_retrieves_and_its_student_is_half_as_large_and_twice_as_fas
     assert student["examples_per_second"] >= 2 * teacher["examples_per_second"]
 
 
-@pytest.mark.parametrize("share", [0.9, missed(0.95, why="the first seed keeps 94%")])
+@pytest.mark.parametrize("share", [0.9, missed(0.95, why="three seeds keep 94.6%")])
 def test_the_student_keeps_most_of_its_teachers_recall(taught, share):
     assert taught[1]["R@10"] >= share * taught[0]["R@10"]
