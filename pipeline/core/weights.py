@@ -26,6 +26,11 @@ _UNREADABLE = (
 )
 
 
+def is_within(name: str, part: str) -> bool:
+    """Whether a dotted name is that of this part of a network, or of something inside it."""
+    return f"{name}.".startswith(f"{part}.")
+
+
 def named_tensors(network: nn.Module) -> dict[str, Tensor]:
     """Parameters and saved buffers. A tied tensor appears once, under its first name."""
     distinct = dict(network.named_parameters()) | dict(network.named_buffers())

@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from pipeline.config.lora import LoRAConfig
+from pipeline.core.weights import is_within
 from pipeline.layers.runtime.stacks import Layer
 
 _PUBLIC_NETWORKS = ("backbone", "towers.text")
 """Their layers are other libraries'."""
 _BASE, _DOWN, _UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
-
-
-def is_within(name: str, part: str) -> bool:
-    return f"{name}.".startswith(f"{part}.")
 
 
 def adaptable_layers(network: nn.Module) -> list[str]:

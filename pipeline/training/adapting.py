@@ -11,11 +11,10 @@ from pipeline.config.model import AUTO_TOWER
 from pipeline.config.parsing import require_known
 from pipeline.config.schema import Recipe
 from pipeline.core.devices import seeded
-from pipeline.core.weights import MEMORY, named_tensors
-from pipeline.layers.adapters import adaptable_layers, is_within, unadapted_name
+from pipeline.core.weights import MEMORY, is_within, named_tensors
+from pipeline.layers.adapters import adaptable_layers, unadapted_name
 from pipeline.models.common.saved_model import SavedModel
-
-_NEW_PARTS = ("head", "added")
+from pipeline.training.optimizer import NEW_PARTS
 
 
 def tower_name(recipe: Recipe, backbone: str) -> str | None:
@@ -55,7 +54,7 @@ def with_adapters(model: SavedModel, recipe: Recipe, is_new: bool) -> SavedModel
             "pre-trained, as in --lora.parts [text_encoder], or start from a trained model with --init"
         )
     idle = ["backbone"] * (not recipe.trains_backbone) + ["towers"] * (not recipe.model.train_text_tower)
-    layers = [name for name in adaptable_layers(model.build()) if name.split(".")[0] not in (*_NEW_PARTS, *idle)]
+    layers = [name for name in adaptable_layers(model.build()) if name.split(".")[0] not in (*NEW_PARTS, *idle)]
     whole = ["towers.text" if is_within(name, "towers") else name.split(".")[0] for name in layers]
     inner = [part for part in config.parts if any(is_within(name, part) for name in layers)]
     require_known(set(config.parts) - set(inner), dict.fromkeys(whole), "", "part with layers that LoRA can adapt,")

@@ -17,7 +17,8 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.schema import Recipe
 from pipeline.config.sections import OptimizerConfig, Stage, TrainerConfig
 from pipeline.core.devices import Precision, pick_precision
-from pipeline.layers.adapters import is_adapter, is_within
+from pipeline.core.weights import is_within
+from pipeline.layers.adapters import is_adapter
 from pipeline.layers.kernels.attention import attending_parts
 from pipeline.layers.runtime.execution import Execution
 from pipeline.layers.transformer import Layer

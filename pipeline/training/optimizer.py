@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from pipeline.checkpoint.format import AVERAGED
 from pipeline.config.parsing import require_known
 from pipeline.config.sections import OptimizerConfig, Stage
-from pipeline.core.weights import MOMENTS
+from pipeline.core.weights import MOMENTS, is_within
 from pipeline.distributed.gradients import FlatGradients
 
 _SO_LATE_THAT_BIAS_CORRECTION_IS_ONE = 1e9
-_NEW_PARTS = ("head", "added")
+NEW_PARTS = ("head", "added")
 _LAYER = re.compile(r"(.*\.layers)\.(\d+)\.")
 
 
@@ -34,13 +34,13 @@ def check_scales(stage: Stage, parameter_names: Iterable[str]) -> None:
     # One recipe serves stored features, which need no backbone, and models that need no new head.
     names = list(parameter_names)
     parts = dict.fromkeys([*(name.split(".")[0] for name in names), "backbone", "head"])
-    inner = [key for key in stage.learning_rate_scales if any(f"{name}.".startswith(f"{key}.") for name in names)]
+    inner = [key for key in stage.learning_rate_scales if any(is_within(name, key) for name in names)]
     require_known(stage.learning_rate_scales.keys() - inner, parts, "learning_rate_scales.", "network part")
 
 
 def scale_of(stage: Stage, parameter_name: str) -> float:
     """That of the innermost part that the stage names."""
-    parts = [part for part in stage.learning_rate_scales if f"{parameter_name}.".startswith(f"{part}.")]
+    parts = [part for part in stage.learning_rate_scales if is_within(parameter_name, part)]
     return stage.learning_rate_scales[max(parts, key=len)] if parts else 1.0
 
 
@@ -60,7 +60,7 @@ def rate_scales(network: nn.Module, stage: Stage) -> dict[str, float]:
             depth, below[part] = heights[found[1]] - 1 - int(found[2]), heights[found[1]]
         else:
             depth = below.get(part, 0)
-        scales[name] = scale_of(stage, name) * stage.layer_decay ** (0 if part in _NEW_PARTS else depth)
+        scales[name] = scale_of(stage, name) * stage.layer_decay ** (0 if part in NEW_PARTS else depth)
     return scales
 
 
