@@ -56,9 +56,10 @@ def settings_for(model: SavedModel, name: str, overrides: Mapping[str, Any]) -> 
     tuned = model.spec.task if model.spec.task and model.spec.task.config.name == name else None
     if fixed := [key for key in overrides if key in (TRAINING_KEYS if tuned else ["name"])]:
         raise UserError(f"task.{fixed[0]} was set when the model was fine-tuned; leave it out")
-    return parse_section(
-        TaskConfig, (asdict(tuned.config) if tuned else {"name": name}) | dict(overrides), "task"
-    ), tuned
+    settings: dict[str, Any] = asdict(tuned.config) if tuned else {"name": name}
+    if "beams" in overrides:  # A model that captions by consensus would otherwise ignore them.
+        settings["samples"] = None
+    return parse_section(TaskConfig, settings | dict(overrides), "task"), tuned
 
 
 def task_on(model: SavedModel, name: str, shards: ShardSet, overrides: Mapping[str, Any], workers: int) -> Task:

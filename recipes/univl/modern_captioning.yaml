@@ -1,7 +1,7 @@
 # A UniVL captioner on SigLIP's frozen image tower, which needs no `--init`. Its vocabulary is counted from the captions,
 # which makes a step cheap. Set for a few thousand captioned clips.
 architecture: univl
-task: {name: captioning, label_smoothing: 0.1, beams: 3}
+task: {name: captioning, label_smoothing: 0.1, beams: 3, samples: 64}
 model:
   counted_words: 3000
   width: 256
@@ -17,7 +17,7 @@ data: {max_tokens: 32}
 optimizer: {weight_decay: 0.1}
 stages:
   finetune:
-    steps: 2400
+    steps: 1600
     global_batch_size: 64
     group_size: 8
     groups_per_micro_batch: 8

@@ -98,11 +98,12 @@ def test_every_model_retrieves_embeds_and_scores(model, stories, untrained, tmp_
 @pytest.mark.parametrize("model", ["univl", "vlm"])
 def test_a_decoder_and_a_causal_encoder_write_captions(model, stories, untrained, tmp_path):
     export = with_head(untrained(model), "captioning", stories, tmp_path / "model")
-    result, captions = on_the_device(
+    result, captions, sampled = on_the_device(
         partial(pipeline.evaluate, "captioning", export, stories, workers=1),
         partial(_used, export, "caption", ShardSet(stories), beams=2),
+        partial(_used, export, "caption", ShardSet(stories), samples=2),
     )
-    assert (len(result.predictions), len(captions)) == (_texts_of(stories), VIDEOS)
+    assert (len(result.predictions), len(captions), len(sampled)) == (_texts_of(stories), VIDEOS, VIDEOS)
 
 
 OTHER_TASKS = [task for task in TASKS if task not in ("retrieval", "image_retrieval", "moments")]

@@ -17,14 +17,18 @@ from pipeline.models.common.downstream import CausalDownstream, Downstream, Seen
 from pipeline.models.common.registry import find_architecture
 from pipeline.objectives.targets import Targets
 from pipeline.tasks.common.base import Outcome, Task, TaskBatch
-from pipeline.tasks.common.examples import Case, Example
+from pipeline.tasks.common.examples import Case, Example, in_batches
 from pipeline.tasks.common.sweep import Sweep
 from pipeline.tasks.common.viewing import Viewer
 from pipeline.tasks.language.beam_search import BeamSearch
 from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, is_unspaced, tokenised
+from pipeline.tasks.language.consensus import Consensus
 from pipeline.tasks.language.writers import writer_for
 
 log = logging.getLogger("vidlang")
+
+_SAMPLES_AT_ONCE = 512
+"""Each has its own cache, and logits for the whole vocabulary."""
 
 
 class Captioning(Task):
@@ -82,10 +86,17 @@ class Captioning(Task):
         return Losses({"words": targets.group_means(losses)}, {})
 
     def write(self, network: Network, seen: Sequence[Seen]) -> list[str]:
-        config, tokenizer = self.config, self.downstream.tokenizer
-        search = BeamSearch(tokenizer, config.beams, self.spec.data.max_tokens - 2, config.length_penalty)
-        decoding = writer_for(self.downstream).start(network, self.downstream.clips(seen), config.beams)
-        return [tokenizer.decode(words) for words in search.run(decoding, len(seen), network.device)]
+        config, tokenizer, most_words = self.config, self.downstream.tokenizer, self.spec.data.max_tokens - 2
+        search: BeamSearch | Consensus = BeamSearch(tokenizer, config.beams, most_words, config.length_penalty)
+        each, clips_at_once = config.beams, len(seen)
+        if config.samples:
+            search = Consensus(tokenizer, config.samples, most_words, config.sampling_temperature)
+            each, clips_at_once = config.samples, max(1, _SAMPLES_AT_ONCE // config.samples)
+        captions = []
+        for some in in_batches(seen, clips_at_once):
+            decoding = writer_for(self.downstream).start(network, self.downstream.clips(some), each)
+            captions += search.run(decoding, len(some), network.device)
+        return [tokenizer.decode(words) for words in captions]
 
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
         results = sweep.map(lambda cases: self.write(network, [case.seen[0] for case in cases]))
@@ -93,7 +104,9 @@ class Captioning(Task):
         scores, chance, protocol = sweep.cluster.on_first_rank(lambda: _scored(scored, sweep.quick))
         predictions = [case.row(caption, case.example.target) for case, caption in results]
         baseline = "the one of these references with the highest CIDEr, given for every clip"
-        return Outcome(scores, chance, baseline, len(scored), predictions, protocol)
+        sampling = {key: getattr(self.config, key) for key in ("samples", "sampling_temperature")}
+        decoded = {"beams": None, "length_penalty": None, **sampling} if self.config.samples else {}
+        return Outcome(scores, chance, baseline, len(scored), predictions, protocol | decoded)
 
 
 def _scored(

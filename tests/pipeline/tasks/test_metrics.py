@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from pipeline.tasks.labels.localisation import assign_in_order
 from pipeline.tasks.labels.regression import regression_scores
 from pipeline.tasks.language.beam_search import BeamSearch
 from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, tokenised
+from pipeline.tasks.language.consensus import Consensus, most_typical
 from pipeline.tasks.language.writers import Decoding
 from pipeline.tasks.search.moments import temporal_iou
 from pipeline.tokenizer import TextTokenizer
@@ -96,6 +98,34 @@ def test_a_beam_wide_enough_finds_the_best_caption(rng, penalty):
     best = max((caption for size in (1, 2, 3) for caption in itertools.product(words, repeat=size)), key=merit)
     decoding = Decoding(lambda ids, position: table[position, ids], [])
     assert BeamSearch(text, 100, 3, penalty).run(decoding, 2, CPU) == [list(best)] * 2
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0])
+def test_captions_are_sampled_as_often_as_the_model_says_and_alike_in_any_batch(temperature):
+    text = TextTokenizer.counted(["a b"], 9)
+    words = [number for number in range(text.size) if number not in text.special_ids]
+    table = torch.randn(2, text.size, text.size, generator=torch.Generator().manual_seed(0))
+    decoding, search = Decoding(lambda ids, position: table[position, ids], []), Consensus(text, 4000, 2, temperature)
+    first, second = search.sample(decoding, 2, CPU)
+    assert [first] == [second] == search.sample(decoding, 1, CPU)
+
+    def odds(position, last, allowed):
+        return zip(allowed, (table[position, last, allowed] / temperature).softmax(0).tolist(), strict=True)
+
+    expected = {
+        (one,) if two == text.sep_id else (one, two): p * q
+        for one, p in odds(0, text.cls_id, words)
+        for two, q in odds(1, one, [*words, text.sep_id])
+    }
+    found = Counter(map(tuple, first))
+    assert set(found) <= set(expected)
+    assert {caption: found[caption] / 4000 for caption in expected} == pytest.approx(expected, abs=0.02)
+
+
+def test_the_consensus_is_the_caption_most_like_the_others_and_not_the_commonest():
+    typical = [1, 2, 3, 4]
+    assert most_typical([[9], [9], [1, 2, 3, 5], typical, [6, 2, 3, 4]]) == typical
+    assert most_typical([[7]]) == [7]
 
 
 @given(seeds)
