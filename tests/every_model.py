@@ -39,6 +39,15 @@ SHORT = {
 }
 
 
+def without_warm_up(model):
+    """The keys that take the matching objectives out of a tiny recipe."""
+    stages = pipeline.load_recipe(f"{model}/tiny").stages
+    if "warm_up" not in stages:
+        return {}
+    last = list(stages)[-1]
+    return {"stages.warm_up.steps": 0} | {f"stages.{last}.objectives.{name}": 0 for name in ("state_nce", "hard_align")}
+
+
 def our_losses(network, objectives, batch):
     """Of a batch that is one group."""
     return mean_losses(network, network(batch, objectives))
@@ -91,6 +100,11 @@ class Bench:
 
     @classmethod
     def new(cls, model, shards, overrides=None):
+        """With the architecture's own objectives alone."""
+        return cls.as_shipped(model, shards, without_warm_up(model) | (overrides or {}))
+
+    @classmethod
+    def as_shipped(cls, model, shards, overrides=None):
         recipe, shard_set = pipeline.load_recipe(f"{model}/tiny", overrides), ShardSet(shards)
         return cls(recipe, new_model(recipe, shard_set), shard_set)
 
@@ -150,7 +164,7 @@ def learned(model, folder):
     """The demo's retrieval result, the trained model on the held-out clips, and the network before training."""
     result = demo(model, folder)
     training, held_out = demo_shards(folder)
-    start = Bench.new(model, training)
+    start = Bench.as_shipped(model, training)
     return result, Bench(start.recipe, pipeline.load(folder / f"run-{model}"), ShardSet(held_out)), start.saved.build()
 
 

@@ -200,7 +200,9 @@ def _with_task(model: SavedModel, recipe: Recipe, shards: ShardSet) -> SavedMode
 
 def _heads_for(recipe: Recipe) -> list[str]:
     own = find_architecture(recipe.architecture).objectives
-    return [name for name in recipe.objectives_beyond(own) if name in (*HEADS, *MATCHING)]
+    # A matching objective has no head. Its name tells tasks what the model has learned, so a stage must really run it.
+    run = {name for stage in recipe.stages.values() if stage.steps for name in stage.weights}
+    return [name for name in recipe.objectives_beyond(own) if name in HEADS or name in run.intersection(MATCHING)]
 
 
 def _has_kinds(spec: ModelSpec, recipe: Recipe) -> bool:

@@ -20,7 +20,7 @@ model:
   tangled_blocks: 1
   action_classes: 100
 video: {backbone: google/siglip-base-patch16-224, size: 224, rate: 1, max_frames: 5, long_clips: spread}
-data: {regions: auto, actions: auto, max_regions: 10, max_tokens: 32}
+data: {regions: auto, actions: auto, action_label: commonest, max_regions: 10, max_tokens: 32}
 stages:
   # A score for pairs gets no gradient until texts and clips that match have like states, which this stage gives them.
   warm_up:

@@ -22,11 +22,19 @@ model:
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 5, long_clips: spread}
 data: {regions: tiny, actions: tiny, max_regions: 6, max_tokens: 32}
 stages:
-  pretraining:
-    steps: 900
+  warm_up:
+    steps: 100
     global_batch_size: 32
     group_size: 8
     groups_per_micro_batch: 4
     learning_rate: 0.001
-    objectives: {mlm: 1, mam: 1, mom: 1, match: 1}
+    objectives: {state_nce: 1}
+    global_negatives: [state_nce]
+  pretraining:
+    steps: 500
+    global_batch_size: 32
+    group_size: 8
+    groups_per_micro_batch: 4
+    learning_rate: 0.001
+    objectives: {mlm: 1, mam: 1, mom: 1, match: 1, hard_align: 1, state_nce: 1}
 trainer: {workers: 1, validate_every: 200}

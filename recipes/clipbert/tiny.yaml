@@ -17,11 +17,19 @@ video: {size: 32, window: 2, rate: 1, max_frames: 3}
 data: {captions_per_video: 4, max_tokens: 32}
 optimizer: {beta2: 0.98, weight_decay: 0.001}
 stages:
+  warm_up:
+    steps: 150
+    global_batch_size: 32
+    group_size: 8
+    groups_per_micro_batch: 4
+    learning_rate: 0.001
+    objectives: {state_nce: 1}
+    global_negatives: [state_nce]
   pretrain:
-    steps: 1500
+    steps: 800
     global_batch_size: 16
     group_size: 4
     groups_per_micro_batch: 4
     learning_rate: 0.001
-    objectives: {mlm: 1, match: 1}
+    objectives: {mlm: 1, match: 1, hard_align: 1, state_nce: 1}
 trainer: {workers: 1, validate_every: 200}

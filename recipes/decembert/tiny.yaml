@@ -15,11 +15,19 @@ model:
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
 data: {dense_captions: tiny, dense_captions_per_frame: 3, dense_tokens: 12, max_window: 4, max_tokens: 32}
 stages:
+  warm_up:
+    steps: 150
+    global_batch_size: 32
+    group_size: 8
+    groups_per_micro_batch: 4
+    learning_rate: 0.001
+    objectives: {state_nce: 1}
+    global_negatives: [state_nce]
   pretraining:
-    steps: 1800
+    steps: 900
     global_batch_size: 16
     group_size: 4
     groups_per_micro_batch: 4
     learning_rate: 0.0007
-    objectives: {mlm: 0.3, match: 1, constrained_attention: 0.03}
+    objectives: {mlm: 0.3, match: 1, constrained_attention: 0.03, hard_align: 1, state_nce: 1}
 trainer: {workers: 1, validate_every: 200}

@@ -20,6 +20,12 @@ stages:
     group_size: 16
     groups_per_micro_batch: 8
     learning_rate: 0.0005
+    # Positions start far fainter than the frames that they are added to. Few steps train them, or the two heads.
+    learning_rate_scales:
+      frame_embedding.placement.positions: 30
+      temporal_encoder.placement.positions: 30
+      order_head: 5
+      span_head: 30
     objectives: {mlm: 1, mfm_nce: 1, fom: 1, hinge: 8, span: 0.01}
     tasks: {mlm: 2, mfm_nce: 2, fom: 1, hinge: 4, hinge+span: 1}
     global_negatives: [hinge]

@@ -13,6 +13,7 @@ model:
   momentum: 0.95
   queue_size: 1024
   vsa_attention: separate
+  intra_head: true
 video: {backbone: resnet18, size: 224, rate: 1, max_frames: 32, long_clips: spread}
 data: {max_tokens: 32}
 optimizer: {weight_decay: 0.1}
@@ -23,5 +24,7 @@ stages:
     group_size: 16
     groups_per_micro_batch: 4
     learning_rate: 0.0005
+    # Positions start far fainter than the frames that they are added to, and fom must read them.
+    learning_rate_scales: {encoder.bert.placement.positions: 20, frame_order_head: 10, intra_head: 10}
     objectives: {mlm: 1, lr: 1, som: 1, fom: 1, dual_vsa: 1, intra_mfm: 1, inter_mfm: 1}
 trainer: {workers: 1, validate_every: 100}

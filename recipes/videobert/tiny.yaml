@@ -15,11 +15,19 @@ model:
 video: {backbone: colours, size: 32, window: 2, rate: 1, max_frames: 8, long_clips: spread}
 data: {max_tokens: 32, max_stride: 1}
 stages:
-  joint:
-    steps: 600
+  warm_up:
+    steps: 100
     global_batch_size: 32
     group_size: 8
     groups_per_micro_batch: 4
     learning_rate: 0.001
-    objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1}
+    objectives: {state_nce: 1}
+    global_negatives: [state_nce]
+  joint:
+    steps: 400
+    global_batch_size: 32
+    group_size: 8
+    groups_per_micro_batch: 4
+    learning_rate: 0.001
+    objectives: {mlm: 0.3, mfm_ce: 0.3, match: 1, hard_align: 1, state_nce: 1}
 trainer: {workers: 1, validate_every: 200}

@@ -147,7 +147,9 @@ class ActBERTCollator(Collator):
 
     def _label(self, verbs: list[str], rng: np.random.Generator) -> int:
         known = [self._classes[verb] for verb in verbs if verb in self._classes]
-        return known[rng.integers(len(known))] if known else _NO_VERB
+        if not known:
+            return _NO_VERB
+        return known[0 if self.data.action_label == "commonest" else rng.integers(len(known))]
 
     @lazy
     def _classes(self) -> dict[str, int]:

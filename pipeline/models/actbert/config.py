@@ -84,6 +84,8 @@ class ActBERTData:
     region_mask_rate: float = 0.15
     mismatch_rate: float = 0.5
     mlm_on_mismatched: bool = False
+    action_label: Literal["random", "commonest"] = "random"
+    """Which of an action's verbs is its label. The stream lists first those that the captions use most."""
 
     def __post_init__(self) -> None:
         require_at_least(self, "data.", max_regions=1, max_tokens=3, min_clip_seconds=0)

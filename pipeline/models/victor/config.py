@@ -22,6 +22,8 @@ class VICTORConfig(ModelConfig):
     queue_size: int = 65536
     vsa_attention: Literal["joint", "separate"] = "joint"
     """Whether the pooled states of dual-VSA have seen the other modality, as in the paper."""
+    intra_head: bool = False
+    """A linear map for intra-MFM, whose query must be unlike the visible frames while inter-MFM's is like them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

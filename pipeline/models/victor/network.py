@@ -86,6 +86,7 @@ class VICTOR(Network):
         self.word_head = TiedHead(config, words)
         self.sentence_order_head = nn.Linear(config.width, len(SEGMENT_ORDERS))
         self.frame_order_head = nn.Linear(config.width, config.frame_slots)
+        self.intra_head = nn.Linear(config.width, config.width) if config.intra_head else None
         self.draw_weights(self)
         self.keep_in_memory(KeyMemory(config, self.encoder))
 
@@ -114,7 +115,8 @@ class VICTOR(Network):
             logits = self.frame_order_head(batch.shuffled_frames.select(frames))
             losses["fom"] = classification_loss(logits, batch.shuffled_frames)
         if "intra_mfm" in objectives:
-            queries, inputs = _unit(masked.select(frames)) / temperature, _unit(self.encoder.frame_input(features))
+            hidden = masked.select(frames) if self.intra_head is None else self.intra_head(masked.select(frames))
+            queries, inputs = _unit(hidden) / temperature, _unit(self.encoder.frame_input(features))
             losses["intra_mfm"] = intra_video_nce(queries, inputs, pairs.frames.queries.sequence, masked)
         if _QUEUED.isdisjoint(objectives):
             return Losses(losses, {})
@@ -173,6 +175,7 @@ class VICTOR(Network):
             "lr": [self.text_decoder],
             "som": [self.sentence_order_head],
             "fom": [self.frame_order_head],
+            "intra_mfm": [] if self.intra_head is None else [self.intra_head],
             "dual_vsa": [encoder.text_projection, encoder.video_projection],
         }
         return [encoder.bert, encoder.frame_input, *(head for name in objectives for head in heads.get(name, []))]
@@ -191,6 +194,7 @@ class VICTOR(Network):
             "mlm": 3 * len(batch.words) * self.word_head.flops_per_row,
             "lr": 3 * self.text_decoder.flops(batch.decoder_mask, batch.decoder_to_memory),
             "dual_vsa": 3 * apart + 2 * len(batch.video_numbers) * queued * config.embedding_width,
+            "intra_mfm": 6 * len(batch.masked_frames) * config.width**2 * config.intra_head,
             "inter_mfm": len(batch.masked_frames) * queued * config.width,
         }
         flops = 3 * self.pair_flops(pairs) + sum(costs.get(name, 0) for name in objectives)

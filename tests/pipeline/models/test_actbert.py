@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import pipeline
-from datamodules import Caption, Record, UserError
+from datamodules import Caption, Record, ShardSet, UserError
 from datamodules.shards.format.manifest import Extractor, Manifest
 from datamodules.shards.format.writer import encode_features, encode_texts, write_shard
 from pipeline.models.actbert.architecture import ActBERTArchitecture
@@ -129,6 +129,19 @@ def test_an_actions_label_is_a_verb_of_the_caption_at_its_time(bench):
     assert bench.reader.verbs_by_row(stored, (1, 4.5)) == [["move"], ["move"], ["slide"], ["slide"]]
     sample = bench.collator().sample(stored, np.random.default_rng(0))
     assert [verbs[label] for label in sample.action_labels[[0, -1]]] == ["move", "slide"]
+
+
+@pytest.mark.parametrize(("choice", "labels"), [("random", {"move", "slide"}), ("commonest", {"slide"})])
+def test_a_clip_with_many_captions_can_be_labelled_by_their_commonest_verb(bench, narrated, tmp_path, choice, labels):
+    captions = tuple(map(Caption, ["it moves", "it slides", "a ring is sliding"]))
+    stored = ShardSet(narrated)[3]
+    video = {"mp4": stored.video_file().read()}
+    shard = write_shard(tmp_path / "shard-000000.tar", [(replace(stored.record, captions=captions), video)])
+    replace(Manifest.read(str(narrated)), shards=[shard]).write(tmp_path)
+    many = replace(bench, shards=ShardSet(tmp_path))
+    collator, verbs = many.collator(action_label=choice), bench.saved.spec.model.verbs
+    samples = [collator.sample(many.shards[0], np.random.default_rng(seed)) for seed in range(4)]
+    assert {verbs[label] for sample in samples for label in sample.action_labels} == labels
 
 
 @torch.no_grad()

@@ -252,7 +252,8 @@ def test_it_trains_and_ranks_on_still_pictures(coco, tmp_path):
     report = check(coco, workers=0)
     assert (report.videos, report.captions, report.bad) == (50, 250, []) and "jpg" in ShardSet(coco)[0].members
     ShortRun("clipbert", coco, tmp_path, {"trainer.steps": 2, "video.window": 1})()
-    assert [row["loss/mlm"] > 0 and row["loss/match"] > 0 for row in curve(tmp_path)] == [True, True]
+    warm_up, joint = curve(tmp_path)
+    assert min(warm_up["loss/state_nce"], joint["loss/mlm"], joint["loss/match"], joint["loss/hard_align"]) > 0
     result = pipeline.evaluate_retrieval(tmp_path, coco, workers=0)
     assert result.clips == 50 and not result.unreadable
 

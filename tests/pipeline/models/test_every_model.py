@@ -59,7 +59,8 @@ def test_it_trains_from_video_tars_resumes_exactly_and_exports(model, narrated, 
 
 
 def test_every_trainable_parameter_gets_a_gradient(bench):
-    for name, stage in bench.recipe.stages.items():
+    for name in bench.recipe.stage_steps():
+        stage = bench.recipe.stages[name]
         network, collator = trainable_network(bench.saved, bench.recipe, name), bench.collator(tuple(stage.weights))
         batch = collator.collate(bench.groups(collator, 12))
         sum(our_losses(network, tuple(stage.weights), batch).values()).backward()
@@ -67,13 +68,14 @@ def test_every_trainable_parameter_gets_a_gradient(bench):
         assert [key for key, gradient in trainable.items() if gradient is None or not gradient.isfinite().all()] == []
 
 
-def test_a_micro_batch_reads_no_value_back_from_the_device(bench, monkeypatch):
+def test_a_micro_batch_reads_no_value_back_from_the_device(model, narrated, monkeypatch):
     """The meta device has shapes and no values, so whatever would wait for a GPU fails there."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It knows no such device.
+    bench = Bench.as_shipped(model, narrated)
     collator, device = bench.collator(), torch.device("meta")
     batch = to_device(collator.collate(bench.groups(collator, 12)), device)
     network = trainable_network(bench.saved, bench.recipe, bench.stage).to(device)
-    assert network.total_work(batch, bench.objectives).flops > 0
+    assert network.total_work(batch, bench.objectives).tokens > 0
     sum(our_losses(network, bench.objectives, batch).values()).backward()
     assert any(parameter.grad is not None for parameter in network.parameters())
 

@@ -19,12 +19,13 @@ from tests.every_model import Bench, ShortRun, learned, outputs_of
 from tests.support import curve, saved_tensors
 
 OBJECTIVES = VICTORArchitecture.objectives
+JOINT = {"model.vsa_attention": "joint", "video.rate": 1}
 MORE = {"frame_mask_rate": 0.4, "word_mask_rate": 0.4}
 
 
 @pytest.fixture(scope="module")
 def bench(features):
-    return Bench.new("victor", features, {"model.vsa_attention": "joint", "video.rate": 1})
+    return Bench.new("victor", features, JOINT)
 
 
 def nce(query, positive, negatives, temperature=0.1):
@@ -32,7 +33,9 @@ def nce(query, positive, negatives, temperature=0.1):
     return scores.logsumexp(0) - scores[0]
 
 
-def test_each_loss_is_its_formula(bench):
+@pytest.mark.parametrize("intra_head", [False, True])
+def test_each_loss_is_its_formula(features, intra_head):
+    bench = Bench.new("victor", features, JOINT | {"model.intra_head": intra_head})
     network, collator = bench.saved.build(), bench.collator(**MORE)
     samples = bench.groups(collator, 6)[0]
     batch, memory, encoder = collator.collate([samples]), network.memory, network.encoder
@@ -62,7 +65,8 @@ def test_each_loss_is_its_formula(bench):
         )
         inputs, queries = F.normalize(encoder.frame_input(clean)), F.normalize(frames)
         for i in np.flatnonzero(sample.masked_frames):
-            expected["intra_mfm"].append(nce(queries[i], inputs[i], [x for j, x in enumerate(inputs) if j != i]))
+            query = F.normalize(network.intra_head(frames[i]), dim=0) if intra_head else queries[i]
+            expected["intra_mfm"].append(nce(query, inputs[i], [x for j, x in enumerate(inputs) if j != i]))
             expected["inter_mfm"].append(nce(queries[i], F.normalize(key_frames)[i], others(memory.frames)))
         for i in np.flatnonzero(sample.shuffled_frames):
             expected["fom"].append(-network.frame_order_head(frames[i]).log_softmax(0)[sample.frame_order[i]])

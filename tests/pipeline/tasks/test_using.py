@@ -13,7 +13,7 @@ import torch
 import pipeline
 from datamodules import ShardSet, UserError, prepare
 from tests.downstream import FineTune, export_new, score
-from tests.every_model import MODELS, with_streams
+from tests.every_model import MODELS, with_streams, without_warm_up
 from tests.support import cli
 
 TEXTS = ["a red circle moves left", "a blue cross"]
@@ -51,11 +51,31 @@ def test_files_score_as_their_shards_do(name, few, stories, untrained):
             model.embed_videos(few[0])
 
 
+def test_a_warm_up_lets_a_model_embed_unless_it_is_turned_off(few, tmp_path):
+    pipeline.initialise("videobert/tiny", few[1], tmp_path / "with", {"model.tree_levels": 1})
+    assert len(pipeline.load(tmp_path / "with").embed_texts(TEXTS)) == 2
+    off = without_warm_up("videobert") | {"model.tree_levels": 1}
+    pipeline.initialise("videobert/tiny", few[1], tmp_path / "without", off)
+    with pytest.raises(UserError, match="does not embed"):
+        pipeline.load(tmp_path / "without").embed_texts(TEXTS)
+
+
 def test_a_model_of_stored_features_runs_their_backbone_itself(few, tmp_path):
     features = with_streams(few[1], tmp_path, "colours")
     model = pipeline.load(export_new("univl", features, tmp_path / "model"))
     assert not model.spec.has_backbone
     torch.testing.assert_close(model.embed_videos(few[0]), model.embed_videos(ShardSet(features)), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["univl", "vlm"])
+def test_a_consensus_of_samples_captions_unless_beams_are_asked_for(name, few, untrained, tmp_path):
+    run = FineTune("captioning", untrained(name, few[1]), few[1], tmp_path, {"task.samples": 200})()
+    model, result = pipeline.load(run, workers=0), score("captioning", run, few[1])
+    assert (result.protocol["samples"], result.protocol["beams"]) == (200, None)
+    written = [row["prediction"] for row in result.predictions]
+    assert written == [model.caption(video)[0] for video in sorted(few[0].iterdir())]
+    greedy = model.caption(few[0], beams=1)
+    assert greedy == model.caption(few[0], samples=None, beams=1) != written
 
 
 def test_search_and_caption_name_what_they_cannot_read(captioner, few, tmp_path, capfd):
