@@ -4,13 +4,14 @@
 models:
   clipbert:
     recipe: clipbert/small
-    # The frames are 96 pixels wide.
+    # The frames are 96 pixels wide. Pre-training reads one of a clip, and scoring reads all four.
     overrides:
-      video: {size: 128, window: 1}
+      video: {size: 128, window: 1, max_frames: 1}
       model.frozen_stages: 5
-      stages.pretrain: {learning_rate: 0.001, global_batch_size: 64, groups_per_micro_batch: 8}
+      stages.all: {learning_rate: 0.001, global_batch_size: 64, groups_per_micro_batch: 8}
+      stages.pretrain.steps: 500
     tasks:
-      retrieval: {overrides: {task.clip_seconds: 0.9}}
+      retrieval: {overrides: {task.clip_seconds: 0.9, video.max_frames: 4}}
   univl:
     recipe: univl/small
     overrides:
@@ -18,7 +19,7 @@ models:
       model.temperature: 0.12
       optimizer.weight_decay: 0.1
       stages.encoders: {learning_rate: 0.002, learning_rate_scales.text_encoder: 1}
-      stages.joint: {learning_rate: 0.001, learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.2, word_head: 1}}
+      stages.joint: {steps: 320, learning_rate: 0.002, learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.1, word_head: 1}}
     tasks:
       retrieval: {overrides: {stages.all.learning_rate: 0.002, optimizer.weight_decay: 0.1}}
   vatt:
@@ -45,6 +46,7 @@ models:
   victor: victor/small
   cbt: cbt/small
   actbert: actbert/small
+seeds: [0, 1, 2]
 budget: {records: 32000}
 overrides: {trainer.workers: 0, trainer.precision: bf16}
 tasks:

@@ -1,4 +1,4 @@
-# What pre-training is worth: three models, with and without it, fine-tuned on a tenth of MSR-VTT's training clips.
+# What pre-training is worth: four models, with and without it, fine-tuned on a tenth of MSR-VTT's training clips.
 # The pre-training is that of the plan `msrvtt`. docs/msrvtt.md makes the folder `tenth`.
 models:
   univl:
@@ -8,9 +8,10 @@ models:
       model.temperature: 0.12
       optimizer.weight_decay: 0.1
       stages.encoders: {learning_rate: 0.002, learning_rate_scales.text_encoder: 1}
-      stages.joint: {learning_rate: 0.001, learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.2, word_head: 1}}
+      stages.joint: {steps: 320, learning_rate: 0.002, learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.1, word_head: 1}}
   vlm: vlm/small
   hero: hero/small
+  victor: victor/small
 controls: [no_pretraining]
 seeds: [0, 1, 2]
 budget: {records: 32000}

@@ -37,7 +37,9 @@ def run(shared, demo_folder):
         done = subprocess.run(
             ["bash", "-ec", commands], cwd=folder, env=environment, stdout=subprocess.PIPE, check=True
         )
-        return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
+        lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
+        print(*lines, sep="\n")
+        return lines
 
     if not (folder / "streams" / "test").exists():
         for split in ("train", "validate", "test"):
@@ -54,7 +56,6 @@ def compared(run, demo_folder):
     run(VALIDATE_ALL)
     validated = json.loads(results.read_text())
     plain = run(TEST_ALL)
-    print(*plain, sep="\n")
     return validated, json.loads(results.read_text()), plain
 
 
@@ -94,20 +95,16 @@ def test_the_best_beats_a_plain_dual_encoder(compared):
     assert max(recall(validated, model) for model in MODELS) > to_beat
 
 
-UNDER_THE_BAR = {"hero": {"fom", "span"}, "victor": {"fom", "intra_mfm"}, "univl": {"mlm"}, "actbert": {"mam"}}
-"""Those that the page lists as under the bar."""
-
-
 @pytest.mark.parametrize("model", MODELS)
 def test_its_objectives_beat_chance_on_the_validation_split(compared, demo_folder, model):
     folder = demo_folder / "msrvtt"
-    for one in pipeline.score_objectives(
-        folder / f"comparison/{model}/seed-0/pretraining", folder / "streams/validate"
-    ):
-        if one.accuracy is None:
-            assert one.loss <= 0.9 * one.chance, one
-        elif one.objective not in UNDER_THE_BAR.get(model, ()) and one.chance:
-            assert one.accuracy >= min(one.chance_accuracy + 0.05, 5 * one.chance_accuracy), one
+    for run in sorted(folder.glob(f"comparison/{model}/seed-*/pretraining")) or pytest.fail("it has no runs"):
+        for one in pipeline.score_objectives(run, folder / "streams/validate"):
+            print(json.dumps({"model": model, **vars(one)}))
+            if one.accuracy is None:
+                assert one.loss <= 0.9 * one.chance, one
+            else:
+                assert one.accuracy >= min(one.chance_accuracy + 0.05, 5 * one.chance_accuracy), one
 
 
 @pytest.fixture(scope="module")
@@ -121,14 +118,10 @@ def test_the_modern_recipe_beats_its_control_by_three_points(modern, control):
     assert interval(modern, "univl", "R@1").mean >= interval(modern, control, "R@1").mean + 3
 
 
-@pytest.fixture(scope="module")
-def captioned(run, modern):
-    return run(CAPTIONER)[0]
-
-
-@pytest.mark.parametrize("bar", [0.35, missed(0.40, why="it reaches 0.38")])
-def test_the_modern_captioner_reaches_its_cider(captioned, bar):
-    assert captioned["CIDEr"] >= bar
+def test_the_modern_captioner_reaches_its_cider_by_consensus(run):
+    scores = [line["CIDEr"] for line in run(CAPTIONER)]
+    by_consensus, by_beams = statistics.mean(scores[::2]), statistics.mean(scores[1::2])
+    assert len(scores) == 6 and by_consensus >= max(0.40, by_beams)
 
 
 @pytest.fixture(scope="module")
@@ -149,16 +142,18 @@ def test_three_models_beat_the_same_fine_tuning_without_pre_training(few_labels,
 
 @pytest.fixture(scope="module")
 def taught(run):
-    return run(STUDENT)
+    """The teachers' results, and their students'."""
+    lines = run(STUDENT)
+    return lines[::3], lines[1::3]
 
 
 def test_univl_small_retrieves_and_its_student_is_half_as_large_and_twice_as_fast(taught):
-    assert (taught[0]["queries"], taught[0]["clips"]) == (454, 454) and taught[0]["R@10"] >= 28
-    teacher, student = (result["protocol"] for result in taught)
-    assert 2 * student["parameters"] <= teacher["parameters"]
-    assert student["examples_per_second"] >= 2 * teacher["examples_per_second"]
+    for teacher, student in zip(*taught, strict=True):
+        assert (teacher["queries"], teacher["clips"]) == (454, 454) and teacher["R@10"] >= 28
+        assert 2 * student["protocol"]["parameters"] <= teacher["protocol"]["parameters"]
+        assert student["protocol"]["examples_per_second"] >= 2 * teacher["protocol"]["examples_per_second"]
 
 
-@pytest.mark.parametrize("share", [0.9, missed(0.95, why="three seeds keep 94.6%")])
-def test_the_student_keeps_most_of_its_teachers_recall(taught, share):
-    assert taught[1]["R@10"] >= share * taught[0]["R@10"]
+def test_the_student_keeps_95_percent_of_its_teachers_recall(taught):
+    teacher, student = (statistics.mean(line["R@10"] for line in lines) for lines in taught)
+    assert student >= 0.95 * teacher
