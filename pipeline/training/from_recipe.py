@@ -11,6 +11,7 @@ from datamodules.shards.shardset import ShardSet
 from pipeline.config.parsing import require_known
 from pipeline.config.schema import Recipe
 from pipeline.hub.exporting import Location
+from pipeline.models.common.added.matching import STATE_NCE
 from pipeline.runs.state import LoopState
 from pipeline.training.assembly import StageSource, checked_reader, validation_for
 from pipeline.training.lightning_module import VideoTextModule
@@ -46,7 +47,8 @@ def from_recipe(
 ) -> VideoTextModule:
     """A LightningModule for `Trainer.fit(module, datamodule=module.datamodule())`.
 
-    It trains one `stage` of the recipe, by default the first that has steps, with a schedule that is `steps` long.
+    It trains one `stage` of the recipe, with a schedule that is `steps` long. By default that is the first stage that
+    has steps, apart from a warm-up of `state_nce` alone.
     `init` gives it its first weights: an export, a run, or a `.ckpt` of an earlier stage.
     """
     given = {f"trainer.{key}": value for key, value in (("seed", seed), ("steps", steps)) if value is not None}
@@ -63,12 +65,18 @@ def from_recipe(
 
 
 def _one_stage(recipe: Recipe, stage: str | None) -> Recipe:
-    stage = stage or next(name for name, one in recipe.stages.items() if one.steps)
+    stage = stage or _default_stage(recipe)
     require_known([stage], recipe.stages, "", "stage")
     if not (steps := recipe.trainer.steps or recipe.stages[stage].steps):
         raise UserError(f"the recipe gives stage {stage} no steps; give from_recipe steps=")
     stages = {name: replace(one, steps=steps if name == stage else 0) for name, one in recipe.stages.items()}
     return replace(recipe, stages=stages, trainer=replace(recipe.trainer, steps=steps))
+
+
+def _default_stage(recipe: Recipe) -> str:
+    """A warm-up alone would silently leave the model's own objectives untrained."""
+    run = [name for name, stage in recipe.stages.items() if stage.steps]
+    return next((name for name in run if list(recipe.stages[name].weights) != [STATE_NCE]), run[0])
 
 
 def _name_what_is_the_trainers(recipe: Recipe, overrides: Mapping[str, Any]) -> None:

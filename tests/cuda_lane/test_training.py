@@ -34,8 +34,8 @@ UNCOMPILED = {"trainer.compile": False}
 WARM_STEPS = 2
 # Launches in a step of each tiny recipe on one GPU, whose layers outside graphs are not fused here. About 10% is spare.
 LAUNCHES = {
-    **{"videobert": 500, "hero": 700, "clipbert": 440, "decembert": 600, "vlm": 1220},
-    **{"vatt": 1030, "victor": 1250, "cbt": 390, "actbert": 1010, "univl": 880},
+    **{"videobert": 1160, "hero": 700, "clipbert": 1040, "decembert": 1300, "vlm": 1220},
+    **{"vatt": 1030, "victor": 1250, "cbt": 390, "actbert": 2200, "univl": 880},
 }
 
 

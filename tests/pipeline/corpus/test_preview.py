@@ -9,7 +9,7 @@ from PIL import Image
 
 import pipeline
 from datamodules import prepare
-from tests.every_model import MODELS, Bench
+from tests.every_model import MODELS, Bench, without_warm_up
 from tests.support import cli, write_feature_shards
 
 
@@ -40,7 +40,7 @@ def test_every_models_page_has_frames_and_tokens_and_needs_no_other_file(model, 
 
 
 def test_the_frames_and_masks_are_those_that_training_draws(narrated, tmp_path):
-    overrides = {"trainer.seed": 3, "data.word_mask_rate": 0.9}
+    overrides = without_warm_up("videobert") | {"trainer.seed": 3, "data.word_mask_rate": 0.9}
     pipeline.preview("videobert/tiny", narrated, tmp_path / "page.html", overrides, samples=1)
     bench = Bench.new("videobert", narrated, overrides)
     place = bench.shards.order(3).locate(0)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import pipeline
 from datamodules import BatchPlan, ShardSet, UserError, VideoTextDataModule
 from pipeline.checkpoint.store import CheckpointStore
-from tests.every_model import MODELS, SHORT, ShortRun
+from tests.every_model import MODELS, SHORT, ShortRun, without_warm_up
 from tests.ranks import NO_DROPOUT, Hang, Poison, RecordKeys, SignalDuring, launch
 from tests.stock import ONE_STAGE, Fit, after, logged
 from tests.support import TOY, cli, curve, train_toy, write_feature_shards
@@ -52,7 +52,10 @@ def three_ways(model, shards, folder):
     settings = {"stages.all.groups_per_micro_batch": 1} | ({"stages.joint.steps": 0} if model == "univl" else {})
     fit = Fit(shards, folder / "stock", usual_callbacks(folder / "stock"), SHORT | settings, f"{model}/tiny")
     resumed = replace(fit, out=folder / "resumed", callbacks=usual_callbacks(folder / "resumed"))
-    return ShortRun(model, shards, folder / "ours", settings), fit, replace(resumed, ckpt_path=fit.out / "step=3.ckpt")
+    # A module is one stage, and by default not a warm-up that lacks the model's own objectives.
+    skipped = {"stages.warm_up.steps": 0} if without_warm_up(model) else {}
+    ours = ShortRun(model, shards, folder / "ours", settings | skipped)
+    return ours, fit, replace(resumed, ckpt_path=fit.out / "step=3.ckpt")
 
 
 def assert_three_ways_agree(folder):
