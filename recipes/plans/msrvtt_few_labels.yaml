@@ -1,5 +1,5 @@
-# What pre-training is worth: four models, with and without it, fine-tuned on a tenth of MSR-VTT's training clips.
-# The pre-training is that of the plan `msrvtt`. docs/msrvtt.md makes the folder `tenth`.
+# What pre-training is worth: the eight models that read stored features, with and without it, fine-tuned on a tenth of
+# MSR-VTT's training clips. The pre-training is that of the plan `msrvtt`. docs/msrvtt.md makes the folder `tenth`.
 models:
   univl:
     recipe: univl/small
@@ -9,9 +9,17 @@ models:
       optimizer.weight_decay: 0.1
       stages.encoders: {learning_rate: 0.002, learning_rate_scales.text_encoder: 1}
       stages.joint: {steps: 320, learning_rate: 0.002, learning_rate_scales: {text_encoder: 0.2, video_encoder: 0.1, word_head: 1}}
+  videobert:
+    recipe: videobert/small
+    overrides:
+      model: {tree_levels: 1, tree_branches: 2048}
+      stages.all.learning_rate_scales.text_encoder.words: 0.1
   vlm: vlm/small
   hero: hero/small
   victor: victor/small
+  decembert: decembert/small
+  cbt: cbt/small
+  actbert: actbert/small
 controls: [no_pretraining]
 seeds: [0, 1, 2]
 budget: {records: 32000}

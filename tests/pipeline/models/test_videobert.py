@@ -137,7 +137,7 @@ def test_the_paper_recipe_takes_a_real_step(tmp_path):
 @pytest.mark.acceptance
 def test_the_tiny_recipe_learns_to_match(demo_folder):
     _, held_out, _ = learned("videobert", demo_folder)
-    network, collator = held_out.saved.build(), held_out.collator()
+    network, collator = held_out.saved.build(), held_out.collator(["match"])
     batch = collator.collate([held_out.groups(collator, 100, seed)[0] for seed in range(3)])
     logits = outputs_of(network.match_head, lambda: network(batch, ["match"]))[0]
     accuracy = (logits.argmax(1) == batch.matches.labels).float().mean()
