@@ -74,12 +74,14 @@ class TaskConfig:
     samples: int | None = None
     """A number captions by the consensus of that many samples, in place of beam search."""
     sampling_temperature: float = 0.6
+    tower_weight: float = 0
+    """The consensus adds this much of a caption's cosine with its clip, by the backbone's own two towers."""
 
     def __post_init__(self) -> None:
         require_at_least(self, "task.", top_k=1, margin=0, label_smoothing=0, clip_seconds=0.01, test_clips=1)
         require_at_least(self, "task.", observed_seconds=0.01, gap_seconds=0, answers=1, decoder_layers=1)
         require_at_least(self, "task.", beams=1, length_penalty=0, pair_weight=0)
-        require_at_least(self, "task.", samples=1, sampling_temperature=0.01)
+        require_at_least(self, "task.", samples=1, sampling_temperature=0.01, tower_weight=0)
         if self.label_smoothing >= 1:
             raise UserError(f"task.label_smoothing is {self.label_smoothing}; it must be below 1")
         if "{}" not in self.prompt:

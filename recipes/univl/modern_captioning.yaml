@@ -17,7 +17,7 @@ data: {max_tokens: 32}
 optimizer: {weight_decay: 0.1}
 stages:
   finetune:
-    steps: 1600
+    steps: 2400
     global_batch_size: 64
     group_size: 8
     groups_per_micro_batch: 8

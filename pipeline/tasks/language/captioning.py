@@ -5,15 +5,21 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import torch.nn.functional as F
 from torch import nn
 
 from datamodules.batches.clip_readers import Span
 from datamodules.batches.clips import span_of
 from datamodules.core.errors import UserError
+from datamodules.core.lazy import lazy
 from datamodules.core.record import Caption, Item, Record, Segment
+from datamodules.workers.loading import to_device
+from pipeline.backbones.catalogue import is_tower
+from pipeline.backbones.towers.frozen import TowerSpec, frozen_embeddings
+from pipeline.backbones.towers.text import has_both_towers
 from pipeline.config.task import TaskConfig
 from pipeline.models.common.base import Losses, Network
-from pipeline.models.common.downstream import CausalDownstream, Downstream, Seen
+from pipeline.models.common.downstream import CausalDownstream, Downstream, Inputs, Seen
 from pipeline.models.common.registry import find_architecture
 from pipeline.objectives.targets import Targets
 from pipeline.tasks.common.base import Outcome, Task, TaskBatch
@@ -22,7 +28,7 @@ from pipeline.tasks.common.sweep import Sweep
 from pipeline.tasks.common.viewing import Viewer
 from pipeline.tasks.language.beam_search import BeamSearch
 from pipeline.tasks.language.caption_metrics import best_constant, caption_scores, has_java, is_unspaced, tokenised
-from pipeline.tasks.language.consensus import Consensus
+from pipeline.tasks.language.consensus import Bonus, Consensus
 from pipeline.tasks.language.writers import writer_for
 
 log = logging.getLogger("vidlang")
@@ -64,6 +70,8 @@ class Captioning(Task):
         """A decoder that pre-training taught to write can be scored as it is."""
         if not self.trained and "lr" not in find_architecture(self.spec.architecture).objectives:
             raise self.needing_head()
+        if self.config.samples and self.config.tower_weight:
+            _ = self._text_tower
 
     def new_head(self, network: Network) -> dict[str, nn.Module]:
         return writer_for(self.downstream).new_head(network, self.config.decoder_layers, self.spec.vocabulary_size)
@@ -87,16 +95,42 @@ class Captioning(Task):
 
     def write(self, network: Network, seen: Sequence[Seen]) -> list[str]:
         config, tokenizer, most_words = self.config, self.downstream.tokenizer, self.spec.data.max_tokens - 2
-        search: BeamSearch | Consensus = BeamSearch(tokenizer, config.beams, most_words, config.length_penalty)
-        each, clips_at_once = config.beams, len(seen)
+        writer, captions = writer_for(self.downstream), []
         if config.samples:
-            search = Consensus(tokenizer, config.samples, most_words, config.sampling_temperature)
-            each, clips_at_once = config.samples, max(1, _SAMPLES_AT_ONCE // config.samples)
-        captions = []
-        for some in in_batches(seen, clips_at_once):
-            decoding = writer_for(self.downstream).start(network, self.downstream.clips(some), each)
-            captions += search.run(decoding, len(some), network.device)
+            consensus = Consensus(tokenizer, config.samples, most_words, config.sampling_temperature)
+            for some in in_batches(seen, max(1, _SAMPLES_AT_ONCE // config.samples)):
+                inputs = self.downstream.clips(some)
+                bonus = self._tower_bonus(network, inputs) if config.tower_weight else None
+                captions += consensus.run(
+                    writer.start(network, inputs, config.samples), len(some), network.device, bonus
+                )
+        else:
+            search = BeamSearch(tokenizer, config.beams, most_words, config.length_penalty)
+            decoding = writer.start(network, self.downstream.clips(seen), config.beams)
+            captions = search.run(decoding, len(seen), network.device)
         return [tokenizer.decode(words) for words in captions]
+
+    def _tower_bonus(self, network: Network, inputs: Inputs) -> Bonus:
+        """A caption's cosine with its clip, as the public towers embed both, times `tower_weight`."""
+        inputs, precision = to_device(inputs, network.device), self.spec.model.text_tower_precision
+        clips = F.normalize(inputs.frames.queries.mean(F.normalize(network.features(inputs.video), dim=-1)), dim=-1)
+
+        def bonus(clip: int, captions: list[list[int]]) -> np.ndarray:
+            texts = [self.downstream.tokenizer.decode(words) for words in captions]
+            embedded = frozen_embeddings(self._text_tower, texts, precision, network.device, cached=False)
+            return self.config.tower_weight * F.cosine_similarity(embedded, clips[clip, None]).cpu().numpy()
+
+        return bonus
+
+    @lazy
+    def _text_tower(self) -> TowerSpec:
+        """The one that was trained with the backbone."""
+        extractor = self.spec.extractor
+        if "+" not in extractor.name and is_tower(extractor.name) and has_both_towers(extractor.name):
+            tower = TowerSpec.of(extractor.name, self.spec.model.text_tower_precision)
+            if (tower.weights, tower.width) == (extractor.weights, extractor.width):
+                return tower
+        raise UserError(f"task.tower_weight needs a backbone with its own text tower, which {extractor} lacks; use 0")
 
     def evaluate(self, network: Network, sweep: Sweep) -> Outcome:
         results = sweep.map(lambda cases: self.write(network, [case.seen[0] for case in cases]))
@@ -104,7 +138,7 @@ class Captioning(Task):
         scores, chance, protocol = sweep.cluster.on_first_rank(lambda: _scored(scored, sweep.quick))
         predictions = [case.row(caption, case.example.target) for case, caption in results]
         baseline = "the one of these references with the highest CIDEr, given for every clip"
-        sampling = {key: getattr(self.config, key) for key in ("samples", "sampling_temperature")}
+        sampling = {key: getattr(self.config, key) for key in ("samples", "sampling_temperature", "tower_weight")}
         decoded = {"beams": None, "length_penalty": None, **sampling} if self.config.samples else {}
         return Outcome(scores, chance, baseline, len(scored), predictions, protocol | decoded)
 

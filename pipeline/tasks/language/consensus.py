@@ -4,8 +4,9 @@ That one has the phrases that most describers would use, which the likeliest who
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,10 @@ from pipeline.tokenizer import TextTokenizer
 
 _LIKELIEST_WORDS = 32
 _LONGEST_PHRASE = 4
+_LEADERS = 8
+
+Bonus = Callable[[int, list[list[int]]], np.ndarray]
+"""From a clip's place in the batch and some of its captions, what to add to the agreement of each."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,9 @@ class Consensus:
     most_words: int
     temperature: float
 
-    def run(self, decoding: Decoding, clips: int, device: torch.device) -> list[list[int]]:
-        return [most_typical(captions) for captions in self.sample(decoding, clips, device)]
+    def run(self, decoding: Decoding, clips: int, device: torch.device, bonus: Bonus | None = None) -> list[list[int]]:
+        sampled = self.sample(decoding, clips, device)
+        return [most_typical(captions, bonus and partial(bonus, clip)) for clip, captions in enumerate(sampled)]
 
     def sample(self, decoding: Decoding, clips: int, device: torch.device) -> list[list[list[int]]]:
         """The words of each clip's captions. All clips get the same random numbers, so none depends on its batch."""
@@ -53,15 +59,25 @@ class Consensus:
         return torch.from_numpy((strata + rng.random(strata.shape)) / self.samples).float()
 
 
-def most_typical(captions: Sequence[list[int]]) -> list[int]:
-    """The one whose phrases of 1 to 4 tokens have the highest cosine with those of all the others."""
+def most_typical(
+    captions: Sequence[list[int]], bonus: Callable[[list[list[int]]], np.ndarray] | None = None
+) -> list[int]:
+    """The one whose phrases of 1 to 4 tokens have the highest mean cosine with those of the others.
+
+    The few that lead also get their `bonus`, which is costly.
+    """
     agreement = np.zeros(len(captions))
     for length in range(1, _LONGEST_PHRASE + 1):
         vectors, total = [_phrases(caption, length) for caption in captions], Counter[tuple[int, ...]]()
         for vector in vectors:
             total.update(vector)
         agreement += [sum(own * (total[phrase] - own) for phrase, own in vector.items()) for vector in vectors]
-    return captions[int(agreement.argmax())]
+    if bonus is None:
+        return captions[int(agreement.argmax())]
+    distinct = {tuple(captions[number]): number for number in np.argsort(-agreement, kind="stable")}
+    leaders = list(distinct.values())[:_LEADERS]
+    mean = agreement[leaders] / (_LONGEST_PHRASE * max(1, len(captions) - 1))
+    return captions[leaders[(mean + bonus([captions[number] for number in leaders])).argmax()]]
 
 
 def _phrases(caption: list[int], length: int) -> dict[tuple[int, ...], float]:

@@ -197,6 +197,23 @@ def test_an_unaligned_text_tower_learns_to_match_the_features(embedded, tmp_path
     assert before <= 50 < after
 
 
+def test_the_backbones_text_tower_chooses_captions_that_fit_their_clips_better(embedded, clip, features, tmp_path):
+    pipeline.initialise("univl/tiny", embedded, tmp_path / "model", {"data.max_tokens": 6})
+    model, tower = pipeline.load(tmp_path / "model", workers=0), TextTower(clip).eval()
+    rows = [torch.from_numpy(one.features("clip").read(0, 2).astype(np.float32)) for one in ShardSet(embedded)]
+    clips = torch.stack([F.normalize(some, dim=-1).mean(0) for some in rows])
+    with torch.no_grad():
+        plain, judged = (
+            F.cosine_similarity(tower(model.caption(ShardSet(embedded), samples=8, tower_weight=weight)), clips)
+            for weight in (0, 1000)
+        )
+    assert (judged >= plain - 1e-3).all() and judged.mean() > plain.mean() + 0.1
+
+    pipeline.initialise("univl/tiny", features, tmp_path / "other")
+    with pytest.raises(UserError, match="needs a backbone with its own text tower"):
+        pipeline.load(tmp_path / "other").caption(ShardSet(features), samples=8, tower_weight=1)
+
+
 def test_a_query_bank_marks_down_the_clip_that_fits_the_commonest_captions():
     config = pipeline.ModelConfig(query_bank=4, tower_temperature=0.1)
     towers, clips = Towers(frozen.TowerSpec("", "", 2, 0, is_aligned=True), config, 2, None).eval(), torch.eye(2)

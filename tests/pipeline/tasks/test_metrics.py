@@ -128,6 +128,17 @@ def test_the_consensus_is_the_caption_most_like_the_others_and_not_the_commonest
     assert most_typical([[7]]) == [7]
 
 
+def test_a_bonus_is_added_to_the_mean_agreement_of_the_leading_captions_alone():
+    usual, rare, unjudged = [1, 2, 3, 4], [5, 6, 7, 8], [99]
+    captions = [*[usual] * 3, rare, *([word] for word in range(10, 16)), unjudged]
+
+    def favouring(caption, by):
+        return most_typical(captions, lambda leaders: np.array([by * (one == caption) for one in leaders]))
+
+    # The usual one equals 2 of the 10 others, and no other has anything in common with any.
+    assert (favouring(rare, 0.19), favouring(rare, 0.21), favouring(unjudged, 9)) == (usual, rare, usual)
+
+
 @given(seeds)
 def test_no_reference_is_a_better_constant_than_the_one_found(rng):
     references = [[" ".join(rng.choice([*"abcdefgh"], rng.integers(1, 12))) for _ in range(2)] for _ in range(5)]
