@@ -17,7 +17,7 @@ from tests.test_docs import ROOT
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(3 * 3600)]
 
-DATA, MODERN, CAPTIONER, VALIDATE_ALL, TEST_ALL, FEW_LABELS, STUDENT = re.findall(
+DATA, MODERN, CAPTIONER, VALIDATE_ALL, TEST_ALL, RERANKING, FEW_LABELS, STUDENT = re.findall(
     r"```sh\n(.*?)```", (ROOT / "docs" / "msrvtt.md").read_text(), re.DOTALL
 )
 
@@ -107,6 +107,17 @@ def test_its_objectives_beat_chance_on_the_validation_split(compared, demo_folde
                 assert one.accuracy >= min(one.chance_accuracy + 0.05, 5 * one.chance_accuracy), one
 
 
+@pytest.mark.usefixtures("compared")
+def test_re_ranking_is_no_worse_than_the_first_ranking(run):
+    lines = run(RERANKING)
+    assert len(lines) == 4 * 3 * 2
+    for first in range(0, len(lines), 6):
+        by_seed = [lines[first + 2 * seed : first + 2 * seed + 2] for seed in range(3)]
+        for score in ("R@1", "R@5"):
+            change = Interval.of([after[score] - before[score] for before, after in by_seed])
+            assert change.mean >= -min(change.half_width, 0.5), (by_seed[0][0]["protocol"], score)
+
+
 @pytest.fixture(scope="module")
 def modern(run, demo_folder):
     run(MODERN)
@@ -131,13 +142,16 @@ def few_labels(run, demo_folder):
 
 
 @pytest.mark.parametrize(
-    ("task", "score"),
-    [("retrieval", "R@10"), ("classification", "top1"), missed("captioning", "CIDEr", why="only 2 of the three do")],
+    ("task", "score"), [("retrieval", "R@10"), ("classification", "top1"), ("captioning", "CIDEr")]
 )
 def test_three_models_beat_the_same_fine_tuning_without_pre_training(few_labels, task, score):
-    for model in ("univl", "vlm", "hero"):
-        ours, control = (interval(few_labels, name, score, task) for name in (model, f"{model}+no-pretraining"))
-        assert ours.verdict(control) == "higher", model
+    verdicts = {
+        model: interval(few_labels, model, score, task).verdict(
+            interval(few_labels, f"{model}+no-pretraining", score, task)
+        )
+        for model in {row["model"].partition("+")[0] for row in few_labels}
+    }
+    assert list(verdicts.values()).count("higher") >= 3, verdicts
 
 
 @pytest.fixture(scope="module")

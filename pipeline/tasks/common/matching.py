@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 EMBEDDINGS, PAIRS, RERANK = "embeddings", "pairs", "rerank"
 DISTIL = "distil"
-_PAIR_WEIGHT = 0.5
+_PAIR_WEIGHT = 0.125
 _TEXTS_AT_ONCE = 512
 
 
