@@ -1,7 +1,7 @@
 # A UniVL captioner on SigLIP's frozen image tower, which needs no `--init`. Its vocabulary is counted from the captions,
 # which makes a step cheap. Set for a few thousand captioned clips.
 architecture: univl
-task: {name: captioning, label_smoothing: 0.1, beams: 3, samples: 64}
+task: {name: captioning, label_smoothing: 0.1, beams: 3}
 model:
   counted_words: 3000
   width: 256
