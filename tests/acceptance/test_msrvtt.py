@@ -130,7 +130,7 @@ def test_the_modern_recipe_beats_its_control_by_three_points(modern, control):
 
 
 @pytest.fixture(scope="module")
-def cider(run):
+def cider(run, modern):
     """By beam search, by consensus, and by a consensus that the text tower judges."""
     lines = run(CAPTIONER)
     assert len(lines) == 9
@@ -139,7 +139,7 @@ def cider(run):
 
 def test_the_captioner_doubles_a_constant_captions_cider_and_the_text_tower_helps_its_consensus(cider):
     (by_beams, by_consensus, judged), constant = cider
-    assert by_beams >= 2 * constant and judged > by_consensus
+    assert by_beams >= max(0.35, 2 * constant) and judged > by_consensus
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="it reaches 0.36; see docs/msrvtt.md")

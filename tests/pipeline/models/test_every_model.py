@@ -76,6 +76,9 @@ def test_a_micro_batch_reads_no_value_back_from_the_device(model, narrated, monk
     batch = to_device(collator.collate(bench.groups(collator, 12)), device)
     network = trainable_network(bench.saved, bench.recipe, bench.stage).to(device)
     assert network.total_work(batch, bench.objectives).tokens > 0
+    own = Bench.new(model, narrated)
+    own_batch = to_device(own.collator().collate(own.groups(own.collator(), 12)), device)
+    assert network.total_work(own_batch, own.objectives).flops > 0
     sum(our_losses(network, bench.objectives, batch).values()).backward()
     assert any(parameter.grad is not None for parameter in network.parameters())
 
